@@ -1,0 +1,1 @@
+"""Layouts, rules, strategies, costs and transfer plans. Needs no process group."""

@@ -1,0 +1,1 @@
+"""A drop-in sharded tensor for PyTorch."""
