@@ -1,0 +1,145 @@
+"""Chooses between a Triton kernel and its torch twin, launches kernels and records launches."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+TRITON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+
+
+class Launch(NamedTuple):
+    """One pass over memory. The bytes are those the kernel needs; a twin may move more."""
+
+    name: str
+    backend: str  # "triton" or "torch"
+    bytes_read: int
+    bytes_written: int
+
+
+recordings: list[list[Launch]] = []
+# While targets.compile_for is open, kernels go to this function and do not run.
+interceptors: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
+
+
+@contextmanager
+def record() -> Iterator[list[Launch]]:
+    """Collect the launches that this process makes inside the block."""
+    launches: list[Launch] = []
+    recordings.append(launches)
+    try:
+        yield launches
+    finally:
+        recordings[:] = [other for other in recordings if other is not launches]
+
+
+def note_bytes(name: str, triton: bool, read: int, written: int) -> None:
+    for launches in recordings:
+        launches.append(Launch(name, "triton" if triton else "torch", read, written))
+
+
+def note(
+    name: str, triton: bool, reads: Sequence[Tensor | None], writes: Sequence[Tensor | None]
+) -> None:
+    """Record a launch that reads and writes each of these tensors once."""
+    if recordings:
+        read, written = (
+            sum(t.numel() * t.element_size() for t in tensors if t is not None)
+            for tensors in (reads, writes)
+        )
+        note_bytes(name, triton, read, written)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+_overrides: list[str] = []
+
+
+@contextmanager
+def twins() -> Iterator[None]:
+    """Use the torch twins inside the block, whatever TSHARD_KERNELS says."""
+    _overrides.append("torch")
+    try:
+        yield
+    finally:
+        _overrides.pop()
+
+
+def use_triton(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether the Triton kernel serves these floating-point operands."""
+    choice = _overrides[-1] if _overrides else os.environ.get("TSHARD_KERNELS")
+    if not choice:
+        if not (interceptors or (first.is_cuda and has_triton())):
+            return False
+    elif choice == "torch":
+        return False
+    elif choice != "triton":
+        raise ValueError(
+            f"TSHARD_KERNELS is {choice!r}: set it to 'triton' or 'torch', or unset it"
+        )
+    if not all(t is None or _has_plain_floats(t) for t in (first, *others)):
+        return False
+    if not has_triton():
+        raise RuntimeError("TSHARD_KERNELS=triton needs Triton: install it, or unset the variable")
+    if not (first.is_cuda or interceptors or interpreting()):
+        raise RuntimeError(
+            f"TSHARD_KERNELS=triton cannot run on a {first.device.type} tensor: "
+            "set TRITON_INTERPRET=1 as well, or unset TSHARD_KERNELS"
+        )
+    return True
+
+
+def _has_plain_floats(tensor: Tensor) -> bool:
+    # Subclasses, such as the fake tensors of tracing, have no memory for a kernel to read.
+    return (
+        tensor.dtype in TRITON_DTYPES
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not (tensor.is_meta or tensor.is_neg())
+    )
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` runs in: fp32 for narrower floats, else its own."""
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        return torch.float32
+    return torch.complex64 if dtype == torch.complex32 else dtype
+
+
+@cache
+def _kernel(name: str) -> Any:
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"tshard.kernels.triton_{module}"), function)
+
+
+def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
+    """Run the kernel "file.function" of kernels/triton_<file>.py on the device of `first`."""
+    if programs == 0:
+        return
+    kernel = _kernel(name)
+    if interceptors:
+        interceptors[-1](kernel, (first, *args), constants)
+    elif first.is_cuda:
+        with torch.cuda.device(first.device):
+            kernel[(programs,)](first, *args, **constants)
+    else:
+        import numpy
+
+        with numpy.errstate(all="ignore"):  # The interpreter would warn of each inf and NaN.
+            kernel[(programs,)](first, *args, **constants)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

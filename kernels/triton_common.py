@@ -1,0 +1,60 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+"""Pieces that all Triton kernels share. Only triton_*.py and targets.py import Triton."""
+
+import inspect
+
+import triton
+import triton.language as tl
+
+from tshard.kernels.backend import interpreting
+
+# The interpreter's own bf16 conversions are wrong, so there they are done on the bits.
+INTERPRETED = tl.constexpr(interpreting())
+INF = tl.constexpr(float("inf"))
+
+
+def kernel(function):
+    """Like triton.jit, but the values of `tl.int64` arguments never cause a recompile."""
+    parameters = inspect.signature(function).parameters.values()
+    sizes = [p.name for p in parameters if p.annotation is tl.int64]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+@triton.jit
+def program():
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def multiple(x, VECTOR: tl.constexpr):
+    """`x`, which the host found to be a multiple of VECTOR, in a form the compiler sees that in."""
+    return x // VECTOR * VECTOR
+
+
+@triton.jit
+def widen(x):
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round fp32 to `dtype`, to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True).to(tl.int64)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def load(pointers, mask, other=0.0):
+    return tl.where(mask, widen(tl.load(pointers, mask)), other)
+
+
+@triton.jit
+def store(pointers, x, mask):
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)

@@ -1,0 +1,133 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+"""The kernel behind move.Copy and move.Reduce. move._table describes its table of boxes."""
+
+import triton
+import triton.language as tl
+
+from tshard.kernels.triton_common import kernel, load, program, store
+
+
+@triton.jit
+def _sign(x):
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
+
+
+@triton.jit
+def _part(source, parts, i, mask, VECTOR: tl.constexpr):
+    return load(source + tl.load(parts + i) // VECTOR * VECTOR, mask)
+
+
+@triton.jit
+def _combine(source, parts, mask, p, KIND: tl.constexpr, PARTS: tl.constexpr, VECTOR: tl.constexpr):
+    total = _part(source, parts, 0, mask, VECTOR)
+    if KIND == "norm":
+        total = tl.abs(total)
+    for i in range(1, PARTS):
+        x = _part(source, parts, i, mask, VECTOR)
+        if KIND == "max":
+            total = tl.maximum(total, x, propagate_nan=tl.PropagateNan.ALL)
+        elif KIND == "min":
+            total = tl.minimum(total, x, propagate_nan=tl.PropagateNan.ALL)
+        elif KIND == "norm":
+            total = tl.maximum(total, tl.abs(x), propagate_nan=tl.PropagateNan.ALL)
+        elif KIND == "product":
+            total *= x
+        else:
+            total += x
+    if KIND == "avg":
+        total = tl.div_rn(total, tl.full(total.shape, PARTS, tl.float32))
+    if KIND == "norm":
+        powers = tl.zeros_like(total)
+        for i in range(PARTS):
+            x = _part(source, parts, i, mask, VECTOR)
+            ratio = tl.where(tl.abs(x) == total, 1.0, tl.div_rn(tl.abs(x), total))
+            powers += _sign(x) * tl.exp2(p * tl.log2(ratio))
+        total *= _sign(powers) * tl.exp2(tl.log2(tl.abs(powers)) / p)
+    return total
+
+
+@triton.jit
+def _tile(
+    source,
+    target,
+    box,
+    start,
+    scale,
+    p,
+    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+    DIMS: tl.constexpr,
+    HUGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    """Move SIZE elements of a box, VECTOR neighbours at a time."""
+    first = start + tl.arange(0, SIZE // VECTOR) * VECTOR
+    mask = (first < tl.load(box + 1))[:, None]
+    rest = first if HUGE else first.to(tl.int32)  # 64-bit division is several times slower.
+    source_at = tl.zeros_like(first)
+    target_at = tl.zeros_like(first)
+    for d in tl.static_range(DIMS):
+        dim = box + 7 + 3 * d
+        index = rest
+        if d < DIMS - 1:
+            size = tl.load(dim).to(rest.dtype)
+            rest = index // size
+            index -= rest * size
+        source_at += index * tl.load(dim + 1)
+        target_at += index * tl.load(dim + 2)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    sources = source + ((source_at // VECTOR * VECTOR)[:, None] + lanes)
+    targets = target + ((target_at // VECTOR * VECTOR)[:, None] + lanes)
+    has_source = tl.load(box + 3) >= 0
+    total = _combine(sources, box + 7 + 3 * DIMS, mask & has_source, p, KIND, PARTS, VECTOR)
+    store(targets, tl.where(has_source, total * scale, 0.0), mask)
+
+
+@kernel
+def move(
+    source,
+    target,
+    table,
+    addresses,
+    boxes: tl.int64,
+    sources: tl.int64,
+    scale,
+    p,
+    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+    DIMS: tl.constexpr,
+    HUGE: tl.constexpr,
+    TILE: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    WIDTH: tl.constexpr = 7 + 3 * DIMS + PARTS
+    low = program() * 0
+    high = low + boxes
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * WIDTH) <= program()
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    box = table + low * WIDTH
+    start = (program() - tl.load(box)) * TILE
+
+    if addresses is None:
+        source_at = source.to(tl.int64)
+        target_at = target.to(tl.int64)
+    else:
+        source_at = tl.load(addresses + tl.maximum(tl.load(box + 3), 0))
+        target_at = tl.load(addresses + sources + tl.load(box + 4))
+    source_at += tl.load(box + 5) * (source.dtype.element_ty.primitive_bitwidth // 8)
+    target_at += tl.load(box + 6) * (target.dtype.element_ty.primitive_bitwidth // 8)
+
+    # Decided per box at run time: one odd tensor in a bucket slows only itself, and a new
+    # size or alignment needs no new binary.
+    if (tl.load(box + 2) != 0) & ((source_at | target_at) % 16 == 0):
+        read = tl.multiple_of(source_at.to(source.dtype), 16)
+        write = tl.multiple_of(target_at.to(target.dtype), 16)
+        _tile(read, write, box, start, scale, p, KIND, PARTS, DIMS, HUGE, TILE, VECTOR)
+    else:
+        for at in range(start, tl.minimum(start + TILE, tl.load(box + 1)), TILE // 8):
+            read, write = source_at.to(source.dtype), target_at.to(target.dtype)
+            _tile(read, write, box, at, scale, p, KIND, PARTS, DIMS, HUGE, TILE // 8, 1)

@@ -1,0 +1,1 @@
+from tests.kernels.support import device  # noqa: F401
