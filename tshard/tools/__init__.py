@@ -1,0 +1,1 @@
+"""Tools to try, test and inspect sharded programs."""
