@@ -28,8 +28,11 @@ from _pytest.assertion.rewrite import rewrite_asserts
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.tools import ranks
+from tshard.tools.simulate import check_mesh, run_on_mesh
 
 _USAGE = "distributed(*mesh_shapes, names=None, env=None, timeout=180)"
+# A copy of one of these would see nothing that happens on a rank.
+_RECORDERS = {"capfd", "capfdbinary", "caplog", "capsys", "capsysbinary", "recwarn"}
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,12 @@ def _runs(
         raise TypeError(f"Unknown options {sorted(unknown)}.")
     if not shapes:
         raise TypeError("Give at least one mesh shape, such as 2 or (2, 2).")
+    if not timeout > 0:
+        raise ValueError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
     env = dict(env or {})
     if not all(isinstance(text, str) for item in env.items() for text in item):
         raise TypeError(f"env must map strings to strings, not {env!r}.")
-    return [_Run(*ranks.check_mesh(shape, names), env, timeout) for shape in shapes]
+    return [_Run(*check_mesh(shape, names), env, timeout) for shape in shapes]
 
 
 def _run_of(item: pytest.Item) -> _Run | None:
@@ -115,7 +120,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     with tempfile.TemporaryDirectory(prefix="tshard-") as scratch:
         try:
-            outcomes = ranks.run_on_mesh(
+            outcomes = run_on_mesh(
                 _describe_call(pyfuncitem, scratch),
                 run.shape,
                 run.names,
@@ -141,12 +146,12 @@ def _describe_call(item: pytest.Function, scratch: str) -> "_Call":
         pytest.fail("A distributed test cannot be async: call asyncio.run in it.", pytrace=False)
     wanted = inspect.signature(item.obj).parameters
     arguments = {name: value for name, value in item.funcargs.items() if name in wanted}
+    if recorders := sorted(arguments.keys() & _RECORDERS):
+        advice = "Use pytest.warns or contextlib.redirect_stdout inside the test."
+        pytest.fail(f"The fixtures {recorders} cannot watch the ranks. {advice}", pytrace=False)
+    arguments.update(dict.fromkeys(arguments.keys() & {"mesh", "monkeypatch"}))  # Made on the rank.
     for name, value in arguments.items():
-        try:
-            ranks.dumps(value)
-        except Exception as error:
-            message = f"Cannot send {name!r} to the ranks: {error}. Create it inside the test."
-            raise pytest.fail.Exception(message, pytrace=False) from None
+        ranks.dumps(value, f"the argument {name!r}")  # Only to name the one at fault.
     conftests = [
         plugin
         for _, plugin in item.config.pluginmanager.list_name_plugin()
@@ -161,7 +166,7 @@ def _describe_call(item: pytest.Function, scratch: str) -> "_Call":
         for name in itertools.accumulate(module.name.split(".")[:-1], "{}.{}".format)
         if name in sys.modules
     ]
-    pickled = ranks.dumps((item.instance or item.module, arguments, warnings.filters))
+    pickled = ranks.dumps((item.instance or item.module, arguments, warnings.filters), "the test")
     return _Call([*packages, *modules], item.originalname, pickled, scratch)
 
 
@@ -234,8 +239,9 @@ class _Call:
         for source in self.sources:
             source.load()
         owner, arguments, filters = pickle.loads(self.pickled)
-        if "mesh" in arguments:
-            arguments["mesh"] = mesh
+        patch = pytest.MonkeyPatch()
+        own = {"mesh": mesh, "monkeypatch": patch}
+        arguments = {name: own.get(name, value) for name, value in arguments.items()}
         test, outcome = getattr(owner, self.test_name), _Outcome()
         with warnings.catch_warnings(record=True) as caught, _in_step(test, self.scratch):
             warnings.filters[:] = filters  # type: ignore[index]
@@ -245,6 +251,8 @@ class _Call:
                 outcome.skip = str(skip)
             except pytest.xfail.Exception as xfail:
                 outcome.xfail = str(xfail)
+            finally:
+                patch.undo()
         outcome.warnings = [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
         return outcome
 
@@ -276,7 +284,7 @@ def _in_step(test: Any, scratch: str) -> Iterator[None]:
         except (UnsatisfiedAssumption, pytest.xfail.Exception):
             raise
         except (Exception, pytest.fail.Exception) as error:
-            store = dist.FileStore(f"{scratch}/failures", -1)
+            store = dist.FileStore(f"{scratch}/failures", -1)  # type: ignore[attr-defined]
             store.set(f"{example}/{dist.get_rank()}", "failed")
             keys = [f"{example}/{rank}" for rank in range(dist.get_world_size())]
             try:

@@ -11,7 +11,8 @@ import faulthandler
 import functools
 import importlib
 import io
-import math
+import linecache
+import marshal
 import operator
 import os
 import pickle
@@ -28,12 +29,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import cloudpickle
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 T = TypeVar("T")
 
@@ -63,52 +64,39 @@ class _Reply:
     is_echo: bool = False  # A transport error, which is usually caused by a peer's failure.
 
 
-def run_on_mesh(
-    fn: Callable[[DeviceMesh], T],
-    shape: tuple[int, ...],
-    names: tuple[str, ...] | None,
+def run(
+    job: Callable[[], T],
+    size: int,
     *,
+    probe: Callable[[], None],
     timeout: float,
-    device_type: str | None,
+    device_type: str,
     share_gpu: bool,
     env: Mapping[str, str],
 ) -> list[T]:
-    """Call `fn(mesh)` on pooled ranks and return their results in rank order."""
-    size = math.prod(shape)
-    device_type = _choose_device(device_type, size, share_gpu)
+    """Call `job` on `size` ranks. After a failure they are kept only if they pass `probe`."""
     env_key = tuple(sorted(env.items()))
     key = (size, device_type, share_gpu, env_key)
     with _lock:
-        if key not in _pools or not _pools[key].is_usable():
-            if key in _pools:
-                _pools.pop(key).close()
+        if key in _pools and not _pools[key].is_usable():
+            _pools.pop(key).close()
+        if key not in _pools:
             if env_key not in _launchers or _launchers[env_key].process.poll() is not None:
                 _launchers[env_key] = _Launcher(env)
             _pools[key] = _Pool(_launchers[env_key], size, device_type, share_gpu)
-        return _pools[key].run(
-            functools.partial(_call_with_mesh, fn, device_type, shape, names), timeout
-        )
+        return _pools[key].run(job, probe, timeout)
 
 
-def check_mesh(
-    shape: int | Sequence[int], names: Sequence[str] | None
-) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
-    """Validate a mesh shape and its dim names. Two or more dims default to x, y, z, dim3..."""
-    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
-        raise ValueError(f"A mesh shape is a positive int or a tuple of them, not {shape!r}.")
-    if names is None:
-        defaults = tuple("xyz"[dim] if dim < 3 else f"dim{dim}" for dim in range(len(sizes)))
-        return sizes, defaults if len(sizes) > 1 else None
-    if isinstance(names, str) or not len(set(names)) == len(names) == len(sizes):
-        raise ValueError(f"Give a tuple of one distinct name per dim of {sizes}, not {names!r}.")
-    return sizes, tuple(names)
-
-
-def dumps(value: object) -> bytes:
+def dumps(value: object, what: str) -> bytes:
     """Pickle for another process: lambdas and tensors by value, `torch.ops` operators by name."""
     with io.BytesIO() as file:
-        _Pickler(file).dump(value)
+        try:
+            _Pickler(file).dump(value)
+        except Exception as error:
+            raise TypeError(
+                f"Cannot send {what} to another process: {error}. Create and use that object "
+                "inside the function that runs on the ranks."
+            ) from error
         return file.getvalue()
 
 
@@ -116,21 +104,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
         if isinstance(value, type(torch.ops.aten.add) | type(torch.ops.aten.add.Tensor)):
             return _find_operator, (str(value),)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file name from tracebacks.
+            file = value.co_filename
+            cell = None if os.path.exists(file) else linecache.cache.get(file)
+            return _load_code, (marshal.dumps(value), cell if cell and len(cell) > 1 else None)
         return super().reducer_override(value)
+
+
+def _load_code(marshalled: bytes, notebook_cell: Any) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if notebook_cell:
+        linecache.cache[code.co_filename] = notebook_cell
+    return code
 
 
 def _find_operator(name: str) -> object:
     return operator.attrgetter(name)(torch.ops)
-
-
-def _choose_device(device_type: str | None, size: int, share_gpu: bool) -> str:
-    if device_type not in (None, "cpu", "cuda"):
-        raise ValueError(f"The device type must be 'cpu', 'cuda' or None, not {device_type!r}.")
-    gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
-    fits = gpus >= (1 if share_gpu else size)
-    if device_type == "cuda" and not fits:
-        raise ValueError(f"{size} CUDA ranks need a GPU each, but there are {gpus}. Use 'cpu'.")
-    return device_type or ("cuda" if fits else "cpu")
 
 
 @atexit.register
@@ -229,22 +218,16 @@ class _Pool:
         # An idle rank's connection is readable only if the rank has died.
         return bool(self.connections) and not wait(self.connections, 0)
 
-    def run(self, job: Callable[[], T], timeout: float) -> list[T]:
-        try:
-            pickled = dumps(job)
-        except Exception as error:
-            raise TypeError(
-                f"Cannot send the function to the ranks: {error}. Create that object inside it."
-            ) from error
+    def run(self, job: Callable[[], T], probe: Callable[[], None], timeout: float) -> list[T]:
+        pickled = dumps(job, "the function")
         in_step = False
         try:
             replies = self._exchange(pickled, timeout)
             in_step = len(replies) == len(self.connections) == len(self.pids)
             if in_step and any(reply.report for reply in replies.values()):
-                # A failure may have left a collective half done. If so, the barriers will hang.
-                in_step = False
-                probe = self._exchange(pickle.dumps(_meet_on_every_group), GRACE_SECONDS)
-                in_step = sum(not reply.report for reply in probe.values()) == len(replies)
+                in_step = False  # In case the probe is interrupted.
+                probed = self._exchange(dumps(probe, "the probe"), GRACE_SECONDS)
+                in_step = sum(not reply.report for reply in probed.values()) == len(replies)
             return self._results(replies, timeout)
         finally:
             if not in_step:
@@ -325,8 +308,6 @@ if sys.platform != "win32":  # A forked copy of the caller must not use or stop 
 
 # The rest runs in the launcher and in the ranks.
 
-_meshes: dict[object, DeviceMesh] = {}
-
 
 def _serve_launcher(fd: int, caller: int, directory: str) -> None:
     importlib.import_module("torch._dynamo")  # Optimizers load it, at seconds per process.
@@ -397,7 +378,7 @@ def _serve_rank(connection: "Connection[Any, Any]") -> None:
             torch.cuda.set_device(rank % torch.cuda.device_count())
             torch.cuda.init()
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-        store = dist.FileStore(str(directory / "store"), size)
+        store = dist.FileStore(str(directory / "store"), size)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     connection.send(_attempt(rank, join))
@@ -422,7 +403,7 @@ def _load_and_call(pickled: bytes) -> object:
 
 def _attempt(rank: int, job: Callable[[], object]) -> _Reply:
     try:
-        return _Reply(dumps(job()))
+        return _Reply(dumps(job(), "the result"))
     except BaseException as error:
         is_echo = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
         frames = traceback.TracebackException.from_exception(error)
@@ -430,26 +411,5 @@ def _attempt(rank: int, job: Callable[[], object]) -> _Reply:
         reply = _Reply(None, f"Rank {rank} failed:\n{''.join(frames.format())}", is_echo)
         if isinstance(error, Exception):  # Raising a SystemExit again would end the caller.
             with contextlib.suppress(Exception):
-                reply.pickled = dumps(error)
+                reply.pickled = dumps(error, "the exception")
         return reply
-
-
-def _call_with_mesh(
-    fn: Callable[[DeviceMesh], T],
-    device_type: str,
-    shape: tuple[int, ...],
-    names: tuple[str, ...] | None,
-) -> T:
-    torch.set_grad_enabled(True)  # Undo what earlier jobs most often leave behind.
-    torch.set_default_dtype(torch.float32)
-    if (shape, names) not in _meshes:
-        _meshes[shape, names] = init_device_mesh(device_type, shape, mesh_dim_names=names)
-    torch.manual_seed(0)
-    return fn(_meshes[shape, names])
-
-
-def _meet_on_every_group() -> None:
-    dist.barrier()
-    for mesh in _meshes.values():
-        for group in mesh.get_all_groups():
-            dist.barrier(group)

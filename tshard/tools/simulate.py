@@ -1,9 +1,13 @@
 """Run a distributed function on this machine, without torchrun."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from torch.distributed.device_mesh import DeviceMesh
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tshard.tools import ranks
 
@@ -37,7 +41,83 @@ def simulate(
         raise TypeError(f"simulate takes a function of the mesh first, not {fn!r}.")
     if not timeout > 0:
         raise ValueError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    shape, names = ranks.check_mesh(mesh_shape, mesh_dim_names)
-    return ranks.run_on_mesh(
+    shape, names = check_mesh(mesh_shape, mesh_dim_names)
+    return run_on_mesh(
         fn, shape, names, timeout=timeout, device_type=device_type, share_gpu=share_gpu, env={}
     )
+
+
+def run_on_mesh(
+    fn: Callable[[DeviceMesh], T],
+    shape: tuple[int, ...],
+    names: tuple[str, ...] | None,
+    *,
+    timeout: float,
+    device_type: str | None,
+    share_gpu: bool,
+    env: Mapping[str, str],
+) -> list[T]:
+    """Call `fn(mesh)` on pooled ranks and return their results in rank order."""
+    size = math.prod(shape)
+    device_type = _choose_device(device_type, size, share_gpu)
+    return ranks.run(
+        functools.partial(_call_with_mesh, fn, device_type, shape, names),
+        size,
+        probe=_meet_on_every_group,
+        timeout=timeout,
+        device_type=device_type,
+        share_gpu=share_gpu,
+        env=env,
+    )
+
+
+def check_mesh(
+    shape: int | Sequence[int], names: Sequence[str] | None
+) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
+    """Validate a mesh shape and its dim names. Two or more dims default to x, y, z, dim3..."""
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError(f"A mesh shape is a positive int or a tuple of them, not {shape!r}.")
+    if names is None:
+        defaults = tuple("xyz"[dim] if dim < 3 else f"dim{dim}" for dim in range(len(sizes)))
+        return sizes, defaults if len(sizes) > 1 else None
+    if isinstance(names, str) or not len(set(names)) == len(names) == len(sizes):
+        raise ValueError(f"Give a tuple of one distinct name per dim of {sizes}, not {names!r}.")
+    return sizes, tuple(names)
+
+
+def _choose_device(device_type: str | None, size: int, share_gpu: bool) -> str:
+    if device_type not in (None, "cpu", "cuda"):
+        raise ValueError(f"The device type must be 'cpu', 'cuda' or None, not {device_type!r}.")
+    gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    fits = gpus >= (1 if share_gpu else size)
+    if device_type == "cuda" and not fits:
+        raise ValueError(f"{size} CUDA ranks need a GPU each, but there are {gpus}. Use 'cpu'.")
+    return device_type or ("cuda" if fits else "cpu")
+
+
+# The rest runs in the ranks.
+
+_meshes: dict[object, DeviceMesh] = {}
+
+
+def _call_with_mesh(
+    fn: Callable[[DeviceMesh], T],
+    device_type: str,
+    shape: tuple[int, ...],
+    names: tuple[str, ...] | None,
+) -> T:
+    torch.set_grad_enabled(True)  # Undo what earlier jobs most often leave behind.
+    torch.set_default_dtype(torch.float32)
+    if (shape, names) not in _meshes:
+        _meshes[shape, names] = init_device_mesh(device_type, shape, mesh_dim_names=names)
+    torch.manual_seed(0)
+    return fn(_meshes[shape, names])
+
+
+def _meet_on_every_group() -> None:
+    """Hangs if a failed job has left a collective half done."""
+    dist.barrier()
+    for mesh in _meshes.values():
+        for group in mesh.get_all_groups():
+            dist.barrier(group)
