@@ -1,0 +1,117 @@
+"""One call of an op, with specs in place of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tshard.propagation.rule import Dims, Rule
+from tshard.propagation.schemas import Op, schema_of
+from tshard.propagation.spec import Spec
+
+_META = torch.device("meta")
+
+
+def leaves(tree: Any, kind: Any) -> Iterator[Any]:
+    """The instances of `kind` in nested lists, tuples and dicts, in order."""
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, (list, tuple, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item, kind)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:
+    """A copy of the nest in which each instance of `kind` has gone through `function`."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item, kind) for key, item in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(function, item, kind) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return tree
+
+
+def to_meta(spec: Spec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=_META)
+
+
+class Call:
+    """What a rule sees. Arguments are attributes, named as in the op's schema: `call.dim`.
+
+    `operands` are the specs among the arguments and `results` the specs of the whole results,
+    both flattened in order.
+    """
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.op, self.schema = op, schema_of(op)
+        self.args, self.kwargs = tuple(args), dict(kwargs)
+        self.given = dict(zip(self.schema.arguments, args, strict=False)) | self.kwargs
+        self.operands: tuple[Spec, ...] = tuple(leaves(self.given, Spec))
+        if not self.operands:
+            raise ValueError(f"{op} needs at least one Spec among its arguments")
+        self.mesh = self.operands[0].mesh
+        if any(spec.mesh is not self.mesh for spec in self.operands):
+            raise ValueError(f"{self}: the operands lie on unrelated meshes; use one mesh for all")
+
+    def __getattr__(self, name: str) -> Any:
+        for values in (self.given, self.schema.defaults):
+            if name in values:
+                return values[name]
+        raise AttributeError(f"{self.op} has no argument {name!r}: {self.schema.arguments}")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.given.get(name, self.schema.defaults.get(name, default))
+
+    @cached_property
+    def owners(self) -> list[str]:
+        """The argument that each operand belongs to."""
+        return [name for name, value in self.given.items() for _ in leaves(value, Spec)]
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The operands that the op changes."""
+        if not self.schema.written:
+            return ()
+        return tuple(i for i, name in enumerate(self.owners) if name in self.schema.written)
+
+    @cached_property
+    def result_tree(self) -> Any:
+        """What the op returns, with replicated specs as tensors. Raises if the call is invalid."""
+        args, kwargs = map_leaves(to_meta, (self.args, self.kwargs), Spec)
+        if "device" in kwargs:
+            kwargs |= {"device": _META, "pin_memory": None}
+        return map_leaves(
+            lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()),
+            self.op(*args, **kwargs),
+            torch.Tensor,
+        )
+
+    @cached_property
+    def results(self) -> tuple[Spec, ...]:
+        return tuple(leaves(self.result_tree, Spec))
+
+    def rule(self, outputs: Sequence[Dims], named: Mapping[str, Dims], **options: Any) -> Rule:
+        """A rule from dims by argument name. Absent tensors drop out; unnamed ones stay whole."""
+        inputs = [
+            named.get(name, [""] * spec.ndim)
+            for name, spec in zip(self.owners, self.operands, strict=True)
+        ]
+        tree = self.result_tree
+        returned = tree if isinstance(tree, (list, tuple)) else [tree]
+        kept = [i for i, result in enumerate(returned) if isinstance(result, Spec)]
+        ignored = options.pop("independent", {})
+        return Rule(
+            inputs,
+            [outputs[i] if i < len(outputs) else [""] * returned[i].ndim for i in kept],
+            independent={kept.index(i): names for i, names in ignored.items() if i in kept},
+            **options,
+        )
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
+        return f"{self.op}({', '.join(shown)})"

@@ -1,0 +1,170 @@
+"""Which strategies eager mode considers. The cheapest next step is not the cheapest program.
+
+- Follow: shard only a factor that some operand already shards.
+- Partial passes through little: only where the rule is linear, and not into a larger result.
+- Parameters yield to a batch: where an axis shards both, the parameter is gathered.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tshard.propagation.choices import combine, count_rows, followed_cuts, partial_choices
+from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
+from tshard.propagation.rule import Choice, Part, Rule
+from tshard.propagation.spec import Spec
+from tshard.propagation.strategies import OpStrategy
+from tshard.propagation.transfers import transfer_cost
+
+# Combinations of choices are ranked by a per-axis estimate, and this many are planned in full.
+_SHORTLIST = 4
+_MOST_TRIES = 64
+
+
+def shortlist(
+    part: Part,
+    operands: Sequence[Spec],
+    results: Sequence[Spec],
+    in_place: bool = False,
+    wanted: Spec | None = None,
+) -> OpStrategy:
+    """The few strategies worth running. `wanted` is a layout to follow for the first result."""
+    rule, mesh = part.rule, operands[0].mesh
+    ranked, contested = [], []
+    for axis in range(mesh.ndim):
+        choices = _candidates(rule, axis, operands, results, wanted)
+        if in_place:
+            choices = _keeping(choices, operands[0].placements[axis])
+        free = next((c for c in choices if _is_free(rule, c, axis, operands)), None)
+        if free or len(choices) == 1:
+            ranked.append([(0.0, free or choices[0])])
+        else:
+            contested.append(axis)
+            estimates = [(_estimate(rule, c, axis, operands, results), c) for c in choices]
+            ranked.append(sorted(estimates, key=lambda entry: entry[0]))
+
+    layouts = [[spec] for spec in operands]
+    strategies = []
+    for choices in _cheapest_first(ranked):
+        strategy = combine(part, choices, layouts, results)
+        if strategy is None or strategy.cost == math.inf:
+            continue
+        # Where data must move anyway, a new pending reduction is not free either.
+        fresh = [a for a in contested if choices[a].factor and rule.reduction in choices[a].outputs]
+        if fresh:
+            debt = sum(transfer_cost(s, s.replicated(fresh)) for s in strategy.output_specs)
+            strategy = replace(strategy, cost=strategy.cost + debt)
+        strategies.append(strategy)
+        if len(strategies) == _SHORTLIST:
+            break
+    if not strategies:  # The free choices clash. Keeping just one axis's cannot.
+        strategies = [
+            strategy
+            for kept in (*range(mesh.ndim), None)
+            for choices in [[r[0][1] if a == kept else rule.replicate() for a, r in enumerate(ranked)]]
+            if (strategy := combine(part, choices, layouts, results))
+        ]
+    return OpStrategy(strategies)
+
+
+def _candidates(
+    rule: Rule, axis: int, operands: Sequence[Spec], results: Sequence[Spec], wanted: Spec | None
+) -> list[Choice]:
+    """In order of preference among equal costs, which never depends on the operands' order."""
+    leaders = list(enumerate(operands))
+    batches = [(i, spec) for i, spec in leaders if _is_batch(spec, axis)]
+    yields = batches and any(spec.is_parameter and spec.ownership[axis] for spec in operands)
+    if yields:
+        leaders = batches
+    if wanted is not None:
+        leaders.append((len(operands), wanted))
+    cuts = {cut for i, spec in leaders for cut in followed_cuts(rule, i, spec, axis)}
+    shards = [rule.shard(*cut) for cut in sorted(cuts)]
+    if yields and shards:
+        return shards
+    partials = [
+        choice
+        for choice in partial_choices(rule, [spec.placements[axis] for spec in operands])
+        if _stays_small(choice, axis, operands, results)
+    ]
+    return [*shards, *partials, rule.replicate()]
+
+
+def _is_batch(spec: Spec, axis: int) -> bool:
+    shard = spec.placements[axis]
+    return isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1) and not spec.is_parameter
+
+
+def _stays_small(
+    choice: Choice, axis: int, operands: Sequence[Spec], results: Sequence[Spec]
+) -> bool:
+    """Whether a pending reduction passes through without being broadcast, or met by a shard."""
+    joined = [s for s, p in zip(operands, choice.inputs, strict=True) if p is not REPLICATE]
+    pending = [spec for spec in joined if isinstance(spec.placements[axis], Partial)]
+    if not pending or any(spec.ownership[axis] for spec in joined):
+        return False
+    size = max((spec.numel for spec in results), default=0)
+    is_concatenation = size == sum(spec.numel for spec in joined)
+    return is_concatenation or size <= max(spec.numel for spec in pending)
+
+
+def _keeping(choices: list[Choice], placement: Placement) -> list[Choice]:
+    """The choices that leave the destination where it is, if there are any."""
+    kept = [c for c in choices if c.inputs[0] is placement and placement in (c.outputs or c.inputs)[:1]]
+    if isinstance(placement, Partial):  # It stays partial only by linearity; else it settles.
+        kept = [choice for choice in kept if choice.factor is None]
+    return kept or [choice for choice in choices if choice.inputs[0] is REPLICATE][-1:] or choices
+
+
+def _is_free(rule: Rule, choice: Choice, axis: int, operands: Sequence[Spec]) -> bool:
+    if choice.factor and choice.factor in rule.exchanged:
+        return False
+    return all(
+        spec.placements[axis] in (placement, REPLICATE) or i in rule.unread
+        for i, (spec, placement) in enumerate(zip(operands, choice.inputs, strict=True))
+    )
+
+
+def _estimate(
+    rule: Rule, choice: Choice, axis: int, operands: Sequence[Spec], results: Sequence[Spec]
+) -> float:
+    """Roughly the bytes that a choice moves if no other axis changes."""
+    ranks = operands[0].mesh.shape[axis]
+    volume = 0
+    for spec, new in zip(operands, choice.inputs, strict=True):
+        old = spec.placements[axis]
+        if old is new or old is REPLICATE:
+            continue
+        if isinstance(old, Partial):
+            volume += spec.largest_shard_bytes * (1 if isinstance(new, Shard) else 2)
+        elif isinstance(new, Shard):
+            realigns = old.is_shard(new.dim) and spec.shape[new.dim] % (new.unit * ranks) == 0
+            if not (realigns and old.groups == new.groups):  # type: ignore[attr-defined]
+                volume += spec.largest_shard_bytes
+        else:
+            volume += spec.largest_shard_bytes * ranks
+    if choice.factor:
+        pairs = zip(results, choice.outputs, strict=True)
+        volume += sum(2 * spec.nbytes for spec, new in pairs if isinstance(new, Partial))
+        if choice.factor in rule.exchanged:
+            volume += count_rows(rule, operands[0]) * ranks
+    return volume * (ranks - 1) / ranks
+
+
+def _cheapest_first(ranked: list[list[tuple[float, Choice]]]) -> Iterator[list[Choice]]:
+    """Combinations of one choice per axis, by rising total estimate."""
+    start = (0,) * len(ranked)
+    queue, seen = [(0.0, start)], {start}
+    for _ in range(_MOST_TRIES):
+        if not queue:
+            return
+        total, picks = heapq.heappop(queue)
+        yield [options[pick][1] for options, pick in zip(ranked, picks, strict=True)]
+        for axis, (options, pick) in enumerate(zip(ranked, picks, strict=True)):
+            after = (*picks[:axis], pick + 1, *picks[axis + 1 :])
+            if pick + 1 < len(options) and after not in seen:
+                seen.add(after)
+                heapq.heappush(queue, (total + options[pick + 1][0] - options[pick][0], after))

@@ -1,0 +1,79 @@
+"""Link speeds: presets, and the file that `tshard calibrate` writes."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import asdict, dataclass
+
+from tshard.propagation.documents import read_document, write_document
+
+FORMAT, VERSION = "tshard-cost-profile", 1
+
+
+@dataclass(frozen=True)
+class Link:
+    """Seconds to start a collective, and bytes per second that one rank can send."""
+
+    latency: float
+    bandwidth: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) not in (int, float) or not 0 < value < math.inf:
+                raise ValueError(f"a link's {name} must be a positive number, not {value!r}")
+
+    def seconds(self, volume: float) -> float:
+        return self.latency + volume / self.bandwidth
+
+
+@dataclass(frozen=True)
+class CostProfile:
+    """The links between two ranks on one host, and on different hosts."""
+
+    within_host: Link
+    across_hosts: Link
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_document(path, FORMAT, VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> CostProfile:
+        document = read_document(path, FORMAT, VERSION, max_bytes=1 << 16)
+        names = ["within_host", "across_hosts"]
+        if unknown := sorted(set(document) - set(names)):
+            raise ValueError(f"{path}: unknown keys {unknown}; a profile has {names}")
+        links = []
+        for name in names:
+            fields = document.get(name)
+            if not isinstance(fields, dict) or set(fields) != {"latency", "bandwidth"}:
+                raise ValueError(f'{path}: "{name}" must hold just "latency" and "bandwidth"')
+            try:
+                links.append(Link(**fields))
+            except ValueError as error:
+                raise ValueError(f'{path}: in "{name}", {error}') from None
+        return cls(*links)
+
+
+# Bandwidths are bus bandwidths reported for nccl-tests. Latencies are those of an eight-rank ring
+# in NCCL's tuning model: 6.6 us, plus 0.6 us per NVLink hop or 2.7 us per network hop.
+_NVLINK = Link(latency=10.8e-6, bandwidth=370e9)
+_NDR = Link(latency=25.5e-6, bandwidth=47e9)
+
+H100_NVLINK = CostProfile(within_host=_NVLINK, across_hosts=_NDR)
+INFINIBAND = CostProfile(within_host=_NDR, across_hosts=_NDR)
+# Round figures for gloo on loopback and on 10 Gb Ethernet.
+CPU = CostProfile(within_host=Link(200e-6, 1.5e9), across_hosts=Link(400e-6, 1e9))
+
+PRESETS = {"h100-nvlink": H100_NVLINK, "infiniband": INFINIBAND, "cpu": CPU}
+
+
+def find_profile(name_or_path: str | os.PathLike[str]) -> CostProfile:
+    """A preset by name, or a saved profile."""
+    if isinstance(name_or_path, str) and name_or_path in PRESETS:
+        return PRESETS[name_or_path]
+    if not os.path.isfile(name_or_path):
+        raise ValueError(
+            f"cost profile '{name_or_path}' is neither a file nor one of {', '.join(PRESETS)}"
+        )
+    return CostProfile.load(name_or_path)

@@ -1,0 +1,133 @@
+"""Strategies for a call: all of them, or the one that eager mode runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tshard.propagation.call import Call, leaves, map_leaves
+from tshard.propagation.choices import all_choices, combine
+from tshard.propagation.policy import shortlist
+from tshard.propagation.registry import parts_of
+from tshard.propagation.rule import Part, Rule
+from tshard.propagation.schemas import Op
+from tshard.propagation.spec import Spec
+from tshard.propagation.strategies import OpStrategy, Strategy, StrategyType, TupleStrategy
+from tshard.propagation.transfers import joint_cost
+
+# Results that stand for the parameter they were made from.
+_PARAMETER_COPIES = ("_to_copy",)
+
+
+class Selection(NamedTuple):
+    """How a whole call runs. `considered` holds the winners, and the alternatives that lost."""
+
+    input_specs: tuple[Spec, ...]
+    output_specs: tuple[Spec, ...]
+    cost: float
+    considered: StrategyType
+
+    def __str__(self) -> str:
+        return str(Strategy(self.input_specs, self.output_specs, cost=self.cost))
+
+
+def op_strategy(op: Op, *args: Any, **kwargs: Any) -> StrategyType:
+    """Every strategy of an op. Pass each tensor as a `Spec` or as its producer's `OpStrategy`.
+
+    A list of tensors may be a `TupleStrategy`, and an op on or to lists gives one. An op without
+    a rule has the one strategy that replicates everything.
+    """
+    tree = map_leaves(lambda t: list(t.children), (args, kwargs), TupleStrategy)
+    tree = map_leaves(OpStrategy.of, tree, Spec)
+    call = Call(op, *map_leaves(lambda s: s.alternatives[0].output_specs[0], tree, OpStrategy))
+    layouts = [
+        [alternative.output_specs[0] for alternative in producer.alternatives]
+        for producer in leaves(tree, OpStrategy)
+    ]
+    parts = parts_of(call) or [whole_part(call)]
+    children = [
+        enumerate_part(part, [layouts[i] for i in part.operands], _results(call, part))
+        for part in parts
+    ]
+    if _is_per_element(call, parts):
+        return TupleStrategy(children)
+    if isinstance(call.result_tree, list):
+        return TupleStrategy([children[0].result(i) for i in range(len(call.results))])
+    return children[0]
+
+
+def rule_strategy(rule: Rule, operands: Sequence[Spec], results: Sequence[Spec]) -> OpStrategy:
+    """Every strategy of a bare rule, for tensors of these shapes."""
+    part = Part(rule, tuple(range(len(operands))), tuple(range(len(results))))
+    return enumerate_part(part, [[spec] for spec in operands], results)
+
+
+def enumerate_part(
+    part: Part, layouts: Sequence[Sequence[Spec]], results: Sequence[Spec]
+) -> OpStrategy:
+    axes = range(layouts[0][0].mesh.ndim)
+    per_axis = [all_choices(part.rule, axis, layouts, results) for axis in axes]
+    found = (combine(part, choices, layouts, results) for choices in itertools.product(*per_axis))
+    return OpStrategy([strategy for strategy in found if strategy])
+
+
+def whole_part(call: Call) -> Part:
+    """The rule that every op has: shard nothing."""
+    dims = ([[""] * spec.ndim for spec in specs] for specs in (call.operands, call.results))
+    rule = Rule(*dims)  # type: ignore[arg-type]
+    return Part(rule, tuple(range(len(call.operands))), tuple(range(len(call.results))))
+
+
+def select_strategy(op: Op, *args: Any, **kwargs: Any) -> Selection:
+    """The strategy that eager mode runs for these specs; without a rule, it replicates them."""
+    call = Call(op, args, kwargs)
+    return select(call, parts_of(call) or [whole_part(call)])
+
+
+def select(call: Call, parts: Sequence[Part], wanted: Spec | None = None) -> Selection:
+    children = [
+        shortlist(
+            part,
+            [call.operands[i] for i in part.operands],
+            _results(call, part),
+            in_place=part.operands[0] in call.written,
+            wanted=wanted,
+        )
+        for part in parts
+    ]
+    return assemble(call, TupleStrategy(children) if _is_per_element(call, parts) else children[0])
+
+
+def assemble(call: Call, considered: StrategyType) -> Selection:
+    """Put the cheapest alternative of each part of a call together."""
+    inputs: dict[int, Spec] = {}
+    outputs: dict[int, Spec] = {}
+    unread: list[int] = []
+    winners = considered.cheapest()
+    for winner in winners:
+        assert winner.part is not None
+        inputs.update(zip(winner.part.operands, winner.input_specs, strict=True))
+        outputs.update(zip(winner.part.results, winner.output_specs, strict=True))
+        unread += [winner.part.operands[i] for i in winner.part.rule.unread]
+    input_specs = tuple(spec if i in unread else inputs[i] for i, spec in enumerate(call.operands))
+    output_specs = tuple(outputs[i] for i in range(len(outputs)))
+    if stands_for_parameter(call):
+        output_specs = tuple(spec.replace(is_parameter=True) for spec in output_specs)
+    cost = joint_cost(list(zip(call.operands, input_specs, strict=True)))
+    return Selection(
+        input_specs, output_specs, cost + sum(w.exchange_cost for w in winners), considered
+    )
+
+
+def stands_for_parameter(call: Call) -> bool:
+    schema = call.schema
+    return call.operands[0].is_parameter and (schema.is_view or schema.name in _PARAMETER_COPIES)
+
+
+def _results(call: Call, part: Part) -> list[Spec]:
+    return [call.results[i] for i in part.results]
+
+
+def _is_per_element(call: Call, parts: Sequence[Part]) -> bool:
+    return len(parts) > 1 or call.schema.name.startswith("_foreach_")

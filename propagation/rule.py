@@ -1,0 +1,176 @@
+"""A sharding rule: which dims of an op's tensors are the same thing.
+
+Rules are written for one mesh axis, in factor notation such as `mk,kn->mn`. To shard a factor is
+to shard it alike in every tensor that has it. An operand without it is replicated, and a result
+without it is left partial.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from tshard.propagation.placements import REDUCE_OPS, REPLICATE, SUM, Partial, Placement, Shard
+
+# A dim is a row-major product: a letter is a factor that may be sharded, an int is a run of that
+# size that may not. So "k" is one factor, (3, "k") is three groups of it, and "" is never sharded.
+Dim = Sequence[str | int]
+Dims = Sequence[Dim]
+
+ADDITIVE = ("sum", "avg")
+
+
+class Linear(NamedTuple):
+    """If these operands are partial and the rest replicated, the results are partial too."""
+
+    operands: tuple[int, ...]
+    reduce_ops: tuple[str, ...] = ADDITIVE
+
+
+class Choice(NamedTuple):
+    """One way to run an op along one mesh axis."""
+
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
+    factor: str | None = None
+
+
+class Place(NamedTuple):
+    """Where a factor lies in a tensor: its dim, and the sizes outside and inside it there."""
+
+    dim: int
+    outer: int
+    inner: int
+
+
+class EinsumDims(NamedTuple):
+    batch: str
+    contracting: str
+    left_only: str
+    right_only: str
+
+
+def _parse(equation: str) -> tuple[list[str], list[str]]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if not arrow or not all(c.isalpha() or c in ",_" for c in left + right):
+        raise ValueError(f"{equation!r} is not an equation such as 'mk,kn->mn'")
+    return left.split(","), right.split(",")
+
+
+def classify_einsum(equation: str) -> EinsumDims:
+    """Sort the dims of a two-operand einsum by where they appear."""
+    inputs, outputs = _parse(equation)
+    if len(inputs) != 2 or len(outputs) != 1:
+        raise ValueError(f"{equation!r} must have two operands and one result")
+    left, right, result = set(inputs[0]), set(inputs[1]), set(outputs[0])
+    groups = (left & right & result, (left | right) - result, result - right, result - left)
+    return EinsumDims(*("".join(sorted(group)) for group in groups))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The dims of each tensor operand and each tensor result, in order, and what else is legal."""
+
+    inputs: Sequence[Dims]
+    outputs: Sequence[Dims]
+    sizes: Mapping[str, int] = field(default_factory=dict)  # Of factors that share a dim.
+    reduction: Partial = SUM  # How results combine along a factor that they lack.
+    linear: Sequence[Linear] = ()
+    addends: Sequence[int] = ()  # Operands that are added to such a sum, and so count once.
+    unread: Sequence[int] = ()  # Operands that give only their shape.
+    exchanged: str = ""  # Factors along which the op itself swaps row statistics.
+    independent: Mapping[int, str] = field(default_factory=dict)  # Per result: factors it ignores.
+
+    def __post_init__(self) -> None:
+        for dims in (*self.inputs, *self.outputs):
+            names = [name for dim in dims for name in dim if isinstance(name, str)]
+            if len(set(names)) != len(names):
+                raise ValueError(f"{self}: a factor may appear only once in a tensor")
+
+    @classmethod
+    def einsum(cls, equation: str, linear: bool = False, reduction: Partial = SUM) -> Rule:
+        """A rule from notation such as `mk,kn->mn`; `_` is a dim that cannot be sharded.
+
+        `linear` says that the op is linear in all its operands together, as addition is.
+        """
+        inputs, outputs = (
+            [[name.strip("_") for name in tensor] for tensor in side] for side in _parse(equation)
+        )
+        together = [Linear(tuple(range(len(inputs))))] if linear else []
+        return cls(inputs, outputs, reduction=reduction, linear=together)
+
+    @cached_property
+    def places(self) -> list[dict[str, Place]]:
+        """For each operand and then each result, where its factors lie."""
+        return [self._locate(dims) for dims in (*self.inputs, *self.outputs)]
+
+    def _locate(self, dims: Dims) -> dict[str, Place]:
+        places = {}
+        for index, dim in enumerate(dims):
+            sizes = [self.sizes.get(x, 1) if isinstance(x, str) else x for x in dim]
+            for i, name in enumerate(dim):
+                if isinstance(name, str):
+                    places[name] = Place(index, math.prod(sizes[:i]), math.prod(sizes[i + 1 :]))
+        return places
+
+    @property
+    def factors(self) -> list[str]:
+        return sorted({name for places in self.places for name in places})
+
+    def replicate(self) -> Choice:
+        return Choice((REPLICATE,) * len(self.inputs), (REPLICATE,) * len(self.outputs))
+
+    def shard(self, factor: str, groups: int = 1, unit: int = 1) -> Choice:
+        """Shard a factor, with `groups` and `unit` counted within that factor."""
+        shards = [
+            Shard(place.dim, place.outer * groups, place.inner * unit)
+            if (place := places.get(factor))
+            else None
+            for places in self.places
+        ]
+        count = len(self.inputs)
+        outputs = tuple(
+            shard or (REPLICATE if self._ignores(i, factor) else self.reduction)
+            for i, shard in enumerate(shards[count:])
+        )
+        sums = self.reduction in outputs
+        inputs = tuple(
+            shard or (SUM if sums and i in self.addends else REPLICATE)
+            for i, shard in enumerate(shards[:count])
+        )
+        return Choice(inputs, outputs, factor)
+
+    def _ignores(self, result: int, factor: str) -> bool:
+        return factor in self.exchanged or factor in self.independent.get(result, "")
+
+    def pass_through(self, linear: Linear, partial: Partial) -> Choice:
+        inputs = (partial if i in linear.operands else REPLICATE for i in range(len(self.inputs)))
+        return Choice(tuple(inputs), (partial,) * len(self.outputs))
+
+    def __str__(self) -> str:
+        def show(dim: Dim) -> str:
+            return f"({'*'.join(map(str, dim))})" if len(dim) > 1 else str(dim[0]) if dim else "_"
+
+        left, right = (
+            ",".join("".join(map(show, dims)) for dims in side)
+            for side in (self.inputs, self.outputs)
+        )
+        notes = [f"{left}->{right}"]
+        notes += [f"reduces as {self.reduction}"] * (self.reduction is not SUM)
+        notes += [f"exchanges along {self.exchanged}"] * bool(self.exchanged)
+        notes += [
+            f"{'keeps any partial' if ops == REDUCE_OPS else 'linear'} in {list(operands)}"
+            for operands, ops in self.linear
+        ]
+        return "; ".join(notes)
+
+
+class Part(NamedTuple):
+    """A rule for some of a call's operands and results. A foreach op has one per list element."""
+
+    rule: Rule
+    operands: tuple[int, ...]
+    results: tuple[int, ...]

@@ -1,0 +1,236 @@
+"""Everything about a sharded tensor except its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from tshard.propagation.factors import Factor, LayoutError, chunk, factorise, shards_of
+from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard, describe
+from tshard.propagation.topology import Topology
+
+Shape = tuple[int, ...]
+Coordinate = tuple[int, ...]  # A rank's index along each mesh axis.
+Spans = tuple[tuple[int, int, int], ...]  # (size, start, length) for each factor of one dim.
+
+_interned: WeakValueDictionary[tuple[Any, ...], Spec] = WeakValueDictionary()
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    """Strides that pack `shape` without gaps, with dims nested in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def stride_order(strides: Sequence[int]) -> Shape:
+    """Dims from outermost to innermost. Broadcast dims count as outermost."""
+    return tuple(sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim])))
+
+
+class Spec:
+    """A tensor's whole shape, strides and dtype, and its placements on a mesh.
+
+    Immutable and interned, so specs compare and hash by identity. Placements are put in their
+    simplest form: a layout that equals plain `Shard(d)` reads back as `Shard(d)`.
+    `is_parameter` marks a module's parameter, or a view or cast of one.
+    """
+
+    mesh: Topology
+    shape: Shape
+    placements: tuple[Placement, ...]
+    dtype: torch.dtype
+    strides: Shape
+    is_parameter: bool
+    ndim: int
+    numel: int
+    factors: tuple[tuple[Factor, ...], ...]  # Per dim.
+    shard_axes: tuple[int, ...]
+    partial_axes: tuple[int, ...]
+    largest_shard: Shape  # The first rank's.
+    ownership: tuple[Any, ...]  # Per axis; equal keys mean that the axis deals out indices alike.
+
+    def __new__(
+        cls,
+        mesh: Topology,
+        shape: Sequence[int],
+        placements: Sequence[Placement] | None = None,
+        dtype: torch.dtype = torch.float32,
+        strides: Sequence[int] | None = None,
+        is_parameter: bool = False,
+    ) -> Spec:
+        return _build(
+            mesh,
+            tuple(shape),
+            (REPLICATE,) * mesh.ndim if placements is None else tuple(placements),
+            dtype,
+            dense_strides(shape) if strides is None else tuple(strides),
+            is_parameter,
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("specs are immutable; use with_placements() or replace()")
+
+    def __deepcopy__(self, memo: Any) -> Spec:
+        return self
+
+    def with_placements(self, placements: Sequence[Placement]) -> Spec:
+        placements = tuple(placements)
+        if placements == self.placements:
+            return self
+        return _build(
+            self.mesh, self.shape, placements, self.dtype, self.strides, self.is_parameter
+        )
+
+    def replace(self, **changes: Any) -> Spec:
+        names = ("mesh", "shape", "placements", "dtype", "strides", "is_parameter")
+        return Spec(**{name: getattr(self, name) for name in names} | changes)
+
+    def replicated(self, axes: Sequence[int] | None = None) -> Spec:
+        """The same tensor, replicated along `axes` (by default, along all)."""
+        return self.with_placements(
+            [REPLICATE if axes is None or a in axes else p for a, p in enumerate(self.placements)]
+        )
+
+    @property
+    def is_replicated(self) -> bool:
+        return not (self.shard_axes or self.partial_axes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def largest_shard_bytes(self) -> int:
+        return math.prod(self.largest_shard) * self.dtype.itemsize
+
+    def spans(self, dim: int, coordinate: Coordinate) -> Spans:
+        """The range of each factor of `dim` that the rank at `coordinate` holds."""
+        counts = self.mesh.shape
+        return tuple(
+            (size, *chunk(size, [counts[a] for a in axes], [coordinate[a] for a in axes]))
+            for size, axes in self.factors[dim]
+        )
+
+    def local_shape(self, coordinate: Coordinate) -> Shape:
+        shape = list(self.shape)
+        for dim in {self.placements[axis].dim for axis in self.shard_axes}:  # type: ignore[attr-defined]
+            shape[dim] = math.prod([length for _, _, length in self.spans(dim, coordinate)])
+        return tuple(shape)
+
+    def local_strides(self, coordinate: Coordinate) -> Shape:
+        """A new shard nests its dims as the whole does, so views of the whole fit it too."""
+        return dense_strides(self.local_shape(coordinate), stride_order(self.strides))
+
+    def axes_of(self, dim: int) -> tuple[int, ...]:
+        """The mesh axes that shard `dim`."""
+        return tuple(axis for axis in self.shard_axes if self.placements[axis].is_shard(dim))
+
+    def __repr__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{dtype}{list(self.shape)} {describe(self.placements)}"
+
+
+@lru_cache(maxsize=4096)
+def _build(
+    mesh: Topology,
+    shape: Shape,
+    placements: tuple[Placement, ...],
+    dtype: torch.dtype,
+    strides: Shape,
+    is_parameter: bool,
+) -> Spec:
+    cuts, partial_axes = _sort_placements(mesh, shape, placements, dtype)
+    factors: list[tuple[Factor, ...]] = [(Factor(size),) for size in shape]
+    simplest, largest = list(placements), list(shape)
+    ownership: list[Any] = [None] * mesh.ndim
+    for dim, dim_cuts in cuts.items():
+        factors[dim] = factorise(shape[dim], dim_cuts, mesh.shape)
+        for axis, shard in shards_of(dim, factors[dim]).items():
+            simplest[axis] = shard
+        largest[dim] = _deal(dim, factors[dim], mesh.shape, ownership)
+    fields = {
+        "mesh": mesh,
+        "shape": shape,
+        "placements": tuple(simplest),
+        "dtype": dtype,
+        "strides": strides,
+        "is_parameter": is_parameter,
+    }
+    key = tuple(fields.values())
+    spec = _interned.get(key)
+    if spec is None:
+        spec = _interned[key] = object.__new__(Spec)
+        spec.__dict__.update(
+            fields,
+            ndim=len(shape),
+            numel=math.prod(shape),
+            factors=tuple(factors),
+            shard_axes=tuple([axis for axis, key in enumerate(ownership) if key]),
+            partial_axes=partial_axes,
+            largest_shard=tuple(largest),
+            ownership=tuple(ownership),
+        )
+    return spec
+
+
+def _sort_placements(
+    mesh: Topology, shape: Shape, placements: tuple[Placement, ...], dtype: torch.dtype
+) -> tuple[dict[int, dict[int, Shard]], tuple[int, ...]]:
+    """Check the placements. Return the shards by dim and axis, and the axes that are partial."""
+    if len(placements) != mesh.ndim:
+        raise LayoutError(
+            f"got {len(placements)} placements {describe(placements)} for a mesh of shape "
+            f"{mesh.shape}; give one per mesh axis"
+        )
+    cuts: dict[int, dict[int, Shard]] = {}
+    partials: dict[int, Partial] = {}
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Shard):
+            if not -len(shape) <= placement.dim < len(shape):
+                raise LayoutError(
+                    f"{placement!r} is out of range for a tensor of shape {list(shape)}; "
+                    "shard a dim that it has, or use Replicate()"
+                )
+            cuts.setdefault(placement.dim % len(shape), {})[axis] = placement
+        elif isinstance(placement, Partial):
+            partials[axis] = placement
+            exact = not (dtype.is_floating_point or dtype.is_complex)
+            if (exact and placement.reduce_op in ("avg", "norm")) or (
+                dtype.is_complex and placement.reduce_op in ("max", "min", "norm")
+            ):
+                raise LayoutError(f"{placement!r} is not defined for {dtype}; use a real float")
+        elif placement is not REPLICATE:
+            raise LayoutError(f"{placement!r} is not a Shard, Replicate or Partial")
+    if len({partial.family for partial in partials.values()}) > 1:
+        raise LayoutError(
+            f"{describe(placements)} mixes reductions whose order matters; reduce one of them first"
+        )
+    return cuts, tuple(partials)
+
+
+def _deal(dim: int, factors: Sequence[Factor], counts: Shape, ownership: list[Any]) -> int:
+    """Record how each axis deals out the dim's indices, and return the first rank's length.
+
+    An axis gives index `i` to its rank `i % period // block`, whatever the other axes do, unless
+    an axis before it in its chain split unevenly.
+    """
+    largest = 1
+    for position, (length, axes) in enumerate(factors):
+        unit = math.prod([factor.size for factor in factors[position + 1 :]])
+        uneven = None
+        for axis in axes:
+            block = (length + counts[axis] - 1) // counts[axis]
+            ownership[axis] = (dim, length * unit, block * unit, uneven)
+            if uneven or length % counts[axis]:
+                uneven = (axis, unit, ownership[axis])
+            length = block
+        largest *= length
+    return largest

@@ -1,0 +1,156 @@
+"""One step of a transfer: a pack, at most one collective, and an unpack or reduce."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from tshard.propagation.placements import REPLICATE, SUM, Partial, Shard, describe
+from tshard.propagation.regions import count_elements, overlap
+from tshard.propagation.spec import Coordinate, Spec
+
+# What NCCL and gloo both sum correctly. Other reductions gather the terms and combine them locally.
+_SUMMABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+
+
+class Collective(str, Enum):
+    NONE = "local"
+    ALL_GATHER = "all_gather"
+    ALL_REDUCE = "all_reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Step(NamedTuple):
+    """Ranks that differ only along `axes` give each other what they hold of `target`."""
+
+    source: Spec
+    target: Spec
+    collective: Collective
+    axes: tuple[int, ...] = ()
+    reduced_axes: tuple[int, ...] = ()
+    volume: float = 0.0  # Bytes that the busiest rank sends or receives, by the largest shards.
+    cost: float = 0.0  # Seconds.
+
+    @property
+    def reduction(self) -> Partial | None:
+        if not self.reduced_axes:
+            return None
+        partial = self.source.placements[self.reduced_axes[0]]
+        assert isinstance(partial, Partial)
+        return partial.family
+
+    @property
+    def scale(self) -> float:
+        """What turns the sum of the terms into their average."""
+        placements = self.source.placements
+        averaged = [axis for axis in self.reduced_axes if placements[axis].is_partial("avg")]
+        return 1 / self.source.mesh.count(averaged)
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        return _wire_dtype(self.source.dtype, self.target.dtype, bool(self.reduced_axes))
+
+    def peers(self, coordinate: Coordinate) -> list[Coordinate]:
+        shape = self.source.mesh.shape
+        ranges = [range(shape[a]) if a in self.axes else (i,) for a, i in enumerate(coordinate)]
+        return list(itertools.product(*ranges))
+
+    def __str__(self) -> str:
+        where = f" over axes {list(self.axes)}, {self.volume:,.0f} B" if self.axes else ""
+        source, target = describe(self.source.placements), describe(self.target.placements)
+        return f"{source} -> {target}: {self.collective}{where}"
+
+
+def can_sum(reduction: Partial | None, dtype: torch.dtype) -> bool:
+    """Whether the back ends themselves may carry out this reduction."""
+    return reduction is SUM and dtype in _SUMMABLE
+
+
+def _wire_dtype(source: torch.dtype, target: torch.dtype, reduces: bool) -> torch.dtype:
+    """Widen after a move, but before a reduction, which was asked for in the wider type."""
+    return source if source.itemsize < target.itemsize and not reduces else target
+
+
+def plan_step(source: Spec, target: Spec) -> Step:
+    """The single step between two layouts. Only axes that hold missing data take part."""
+    mesh = source.mesh
+    counts = mesh.shape
+    gathered = [
+        axis
+        for axis in source.shard_axes
+        if source.ownership[axis] != target.ownership[axis] and counts[axis] > 1
+    ]
+    reduced = tuple(
+        axis
+        for axis in source.partial_axes
+        if source.placements[axis] is not target.placements[axis] and counts[axis] > 1
+    )
+    if not (gathered or reduced) or source.numel == 0:
+        return Step(source, target, Collective.NONE)
+
+    axes = tuple(sorted((*gathered, *reduced)))
+    gathered_dims = {source.ownership[axis][0] for axis in gathered}
+    # What a rank has that its group wants: narrowing along other axes comes first.
+    wanted, copies = list(target.largest_shard), 1
+    for axis in axes:
+        placement = target.placements[axis]
+        if isinstance(placement, Shard):
+            wanted[placement.dim] *= counts[axis]
+        else:
+            copies *= counts[axis]
+    offered = math.prod(
+        [
+            held if dim in gathered_dims else min(held, wanted[dim])
+            for dim, held in enumerate(source.largest_shard)
+        ]
+    )
+    ranks, result = mesh.count(axes), math.prod(target.largest_shard)
+    elements = max(offered * copies, result * mesh.count(reduced))
+
+    collective = Collective.ALL_TO_ALL
+    if copies == 1 and not gathered:
+        collective = Collective.REDUCE_SCATTER
+    elif copies == ranks:
+        kind = source.placements[reduced[0]] if reduced else None
+        if not gathered and isinstance(kind, Partial) and can_sum(kind.family, target.dtype):
+            collective, elements = Collective.ALL_REDUCE, 2 * result
+        elif not _narrows(source, target, gathered_dims):  # Else most pieces would be padding.
+            collective = Collective.ALL_GATHER
+    itemsize = _wire_dtype(source.dtype, target.dtype, bool(reduced)).itemsize
+    volume = elements * itemsize * (ranks - 1) / ranks
+    return Step(source, target, collective, axes, reduced, volume, mesh.link(axes).seconds(volume))
+
+
+def _narrows(source: Spec, target: Spec, dims: set[int]) -> bool:
+    return any(
+        source.placements[axis] is REPLICATE and target.ownership[axis][0] in dims
+        for axis in target.shard_axes
+    )
+
+
+def bytes_sent(steps: Sequence[Step], coordinate: Coordinate) -> int:
+    """Exactly what one rank sends to others when `steps` share a collective, padding included.
+
+    An all-reduce counts as a ring: a reduce-scatter and an all-gather.
+    """
+    first = steps[0]
+    peers, itemsize = first.peers(coordinate), first.wire_dtype.itemsize
+
+    def size(sender: Coordinate, receiver: Coordinate) -> int:
+        blocks = [overlap(step.source, sender, step.target, receiver) for step in steps]
+        return sum(map(count_elements, blocks)) * itemsize
+
+    if first.collective is Collective.ALL_REDUCE:
+        return 2 * size(coordinate, coordinate) * (len(peers) - 1) // len(peers)
+    if first.collective is Collective.ALL_GATHER:
+        return max(size(peer, coordinate) for peer in peers) * (len(peers) - 1)
+    return sum(size(coordinate, peer) for peer in peers if peer != coordinate)

@@ -1,0 +1,79 @@
+"""A mesh as the planner sees it: its shape, and how fast each axis is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+
+from tshard.propagation.profiles import H100_NVLINK, CostProfile, Link
+
+
+class Topology:
+    """A mesh shape with one link per axis. Two topologies are related only if they are the same.
+
+    `hosts` names the host of each rank in row-major order, or gives the number of ranks per host;
+    by default all share one. An axis takes the profile's slower link if it ever leaves a host.
+    `links` sets the axes' links directly.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        profile: CostProfile = H100_NVLINK,
+        hosts: int | Sequence[Hashable] | None = None,
+        links: Sequence[Link] | None = None,
+    ) -> None:
+        self.shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
+        if not self.shape or min(self.shape) < 1:
+            raise ValueError(f"a mesh needs at least one axis, and positive sizes; got {shape}")
+        if isinstance(hosts, int):
+            if hosts < 1:
+                raise ValueError(f"a host holds at least one rank; got hosts={hosts}")
+            hosts = [rank // hosts for rank in range(self.size)]
+        if hosts is not None and len(hosts) != self.size:
+            raise ValueError(f"got {len(hosts)} hosts for {self.size} ranks; give one per rank")
+        if links is not None and len(links) != self.ndim:
+            raise ValueError(f"got {len(links)} links for {self.ndim} axes; give one per axis")
+        self._profile, self._hosts, self._links = profile, hosts, links
+        self._joint_links: dict[tuple[int, ...], Link] = {}
+
+    def survey(self) -> tuple[CostProfile, Sequence[Hashable] | None]:
+        """The profile, and the host of each rank. A live mesh overrides this to ask its ranks."""
+        return self._profile, self._hosts
+
+    @cached_property
+    def links(self) -> tuple[Link, ...]:
+        if self._links is not None:
+            return tuple(self._links)
+        profile, hosts = self.survey()
+        return tuple(
+            profile.across_hosts if hosts and self._leaves_host(axis, hosts) else profile.within_host
+            for axis in range(self.ndim)
+        )
+
+    def _leaves_host(self, axis: int, hosts: Sequence[Hashable]) -> bool:
+        step = math.prod(self.shape[axis + 1 :])
+        return any(
+            hosts[rank] != hosts[rank - step]
+            for rank in range(self.size)
+            if rank // step % self.shape[axis]
+        )
+
+    def link(self, axes: tuple[int, ...]) -> Link:
+        """A collective over several axes runs at the pace of the slowest."""
+        link = self._joint_links.get(axes)
+        if link is None:
+            links = [self.links[axis] for axis in axes]
+            link = Link(max(x.latency for x in links), min(x.bandwidth for x in links))
+            self._joint_links[axes] = link
+        return link
+
+    def count(self, axes: Sequence[int]) -> int:
+        """How many ranks differ only along `axes`."""
+        return math.prod([self.shape[axis] for axis in axes])
+
+    def __repr__(self) -> str:
+        return f"Topology({'x'.join(map(str, self.shape))})"
