@@ -158,6 +158,10 @@ def to_local(indices: Tensor, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
     Negative and too large indices belong to no shard.
     """
     rest = indices.long()
+    if len(spans) == 1:
+        local = rest - spans[0].start
+        held = (local >= 0) & (local < spans[0].length)
+        return local.mul_(held), held
     held = (rest >= 0) & (rest < global_size(spans))
     local, stride = torch.zeros_like(rest), 1
     for size, start, length in reversed(spans):

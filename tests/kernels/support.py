@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tshard.kernels import backend
-from tshard.kernels.boxes import extent
+from tshard.kernels.boxes import Span, extent
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 GUARD = 64
@@ -34,6 +34,9 @@ class Allocator:
         like = torch.zeros(*args, **kwargs)
         return self.empty_like(like)
 
+    def new_empty(self, tensor, *args, **kwargs):
+        return self.empty_like(tensor.new_zeros(*args, **kwargs))
+
     def empty_like(self, tensor, **kwargs):
         like = torch.zeros_like(tensor, **kwargs)
         size = extent(like.shape, like.stride()) if like.numel() else 0
@@ -55,6 +58,7 @@ def device(request, monkeypatch):
     allocator = Allocator()
     monkeypatch.setattr(torch, "empty", allocator.empty)
     monkeypatch.setattr(torch, "empty_like", allocator.empty_like)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: allocator.new_empty(*a, **k))
     torch.manual_seed(0)
     with backend.record() as launches:
         yield torch.device(name)
@@ -85,3 +89,15 @@ def strided(tensor):
     strides = [2 * math.prod(size + 1 for size in shape[:d]) for d in range(len(shape))]
     buffer = tensor.new_full((2 * math.prod(size + 1 for size in shape) + 1,), POISON)
     return buffer.as_strided(shape, strides, 1).copy_(tensor)
+
+
+def chunk_spans(size, parts):
+    """The spans of each rank for a dim cut as torch.chunk cuts it."""
+    block = -(-size // parts)
+    starts = [min(rank * block, size) for rank in range(parts)]
+    return [(Span(size, start, min(block, size - start)),) for start in starts]
+
+
+def grouped_spans(groups, size, parts):
+    """The same for a dim of several groups, each cut on its own."""
+    return [(Span(groups, 0, groups), *spans) for spans in chunk_spans(size, parts)]

@@ -1,0 +1,193 @@
+"""Random values that depend on an element's place in the whole tensor, not on who holds it.
+
+The mapping is that of torch's CUDA kernels. Each of `threads` threads owns a Philox subsequence,
+and the threads take turns at runs of `vector` elements: 1 for a fill, up to 8 for dropout.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tshard.kernels import backend
+from tshard.kernels.boxes import Span, global_indices, global_size, local_size
+
+KINDS = ("uniform", "normal", "bernoulli")
+_BLOCK = 256  # Threads in a block of torch's kernels.
+_BLOCKS_WITHOUT_A_GPU = 1024
+_TWIN_BLOCK = 2**16  # Elements that the twin draws at a time on CPU, to stay in cache.
+_LOW = 2**32 - 1
+
+Layout = Sequence[Sequence[Span]]
+
+
+class Stream(NamedTuple):
+    """The random numbers of one op. `offset` counts 32-bit words and is a multiple of 4."""
+
+    seed: int
+    offset: int
+    threads: int
+
+
+def reserve(
+    generator: torch.Generator | None,
+    device: torch.device | str,
+    numel: int,
+    dtype: torch.dtype = torch.float32,
+    dropout: bool = False,
+) -> Stream:
+    """Take from a generator the stream for a fill, or a dropout, of `numel` elements in all.
+
+    A CUDA generator advances as for torch's own kernel. Any other gives a fresh seed.
+    """
+    device = torch.device(device)
+    if generator is not None and generator.device.type != device.type:
+        raise RuntimeError(
+            f"Expected a '{device.type}' device type for generator "
+            f"but found '{generator.device.type}'"
+        )
+    if numel == 0:
+        return Stream(0, 0, _BLOCK)
+    if device.type != "cuda":
+        seed = torch.randint(2**63 - 1, (), generator=generator, device="cpu")
+        return Stream(int(seed), 0, launch_threads(numel, _BLOCKS_WITHOUT_A_GPU))
+    gpu = torch.cuda.get_device_properties(device)
+    if generator is None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generator = torch.cuda.default_generators[index]
+    blocks = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // _BLOCK)
+    stream = Stream(generator.initial_seed(), generator.get_offset(), launch_threads(numel, blocks))
+    generator.set_offset(stream.offset + words_used(numel, stream.threads, dtype, dropout))
+    return stream
+
+
+def launch_threads(numel: int, resident_blocks: int) -> int:
+    return _BLOCK * min(backend.ceil_div(numel, _BLOCK), resident_blocks)
+
+
+def words_used(numel: int, threads: int, dtype: torch.dtype, dropout: bool) -> int:
+    """How far an op advances each thread's subsequence."""
+    if dropout:
+        step = max(4, _dropout_vector(numel, dtype))
+        return backend.ceil_div(numel, threads * step) * step
+    return backend.ceil_div(numel, threads * (2 if dtype == torch.float64 else 4)) * 4
+
+
+def _dropout_vector(numel: int, dtype: torch.dtype) -> int:
+    return math.gcd(numel, 16 // max(dtype.itemsize, 2))
+
+
+def fill(
+    out: Tensor,
+    spans_per_dim: Layout,
+    whole_strides: Sequence[int],
+    kind: str,
+    a: float,
+    b: float,
+    stream: Stream,
+) -> None:
+    """Fill a shard: uniform in [a, b), normal with mean a and deviation b, or 1 with chance a.
+
+    `whole_strides` are those of the whole tensor, which must be dense.
+    """
+    if kind not in KINDS:
+        raise ValueError(f"cannot fill with {kind!r}: use one of {', '.join(KINDS)}")
+    if out.is_complex() or not (kind == "bernoulli" or out.is_floating_point()):
+        raise TypeError(f"cannot fill {out.dtype} with {kind} values: use a real floating dtype")
+    _check(out, spans_per_dim, stream)
+    if out.numel() == 0:
+        return
+    span = b
+    if kind == "uniform":  # Torch rounds the bounds, and their difference, to the dtype.
+        bounds = torch.tensor([a, b], dtype=out.dtype, device="cpu")
+        (a, b), span = bounds.tolist(), bounds.diff().item()
+    triton = False
+    index = _whole_index(spans_per_dim, whole_strides, out.device)
+    wide = torch.float64 if out.dtype == torch.float64 else torch.float32
+    values = _draw(index, stream, 1, wide, kind == "normal")
+    if kind == "bernoulli":
+        out.copy_(values < a)
+    else:
+        out.copy_(values.double().mul_(_rounded(span, wide)).add_(_rounded(a, wide)).to(wide))
+        if kind == "uniform":
+            out.masked_fill_(out == b, a)
+    backend.note("philox.fill", triton, [], [out])
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=dtype, device="cpu").item()
+
+
+def dropout(
+    x: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int], p: float, stream: Stream
+) -> tuple[Tensor, Tensor]:
+    """Zero each element with chance p and scale the rest. The mask is True where one is kept."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    _check(x, spans_per_dim, stream)
+    if p == 1 or x.numel() == 0:
+        return x.new_zeros(x.shape), x.new_zeros(x.shape, dtype=torch.bool)
+    vector = _dropout_vector(math.prod(map(global_size, spans_per_dim)), x.dtype)
+    wide = backend.compute_dtype(x.dtype)
+    keep = 1 - p if wide.to_real() == torch.float64 else _rounded(1 - p, torch.float32)
+    triton = False
+    index = _whole_index(spans_per_dim, whole_strides, x.device)
+    mask = _draw(index, stream, vector, torch.float32, False).to(wide.to_real()) < keep
+    out = mask.to(wide).mul_(x).mul_(1 / keep).to(x.dtype)
+    backend.note("philox.dropout", triton, [x], [out, mask])
+    return out, mask
+
+
+def _check(shard: Tensor, spans_per_dim: Layout, stream: Stream) -> None:
+    if shard.shape != tuple(map(local_size, spans_per_dim)):
+        raise ValueError(f"a shard of shape {tuple(shard.shape)} does not hold {spans_per_dim}")
+    if stream.offset % 4 or stream.threads < 1:
+        raise ValueError(f"{stream} needs an offset that 4 divides and at least one thread")
+
+
+def _whole_index(spans_per_dim: Layout, strides: Sequence[int], device: torch.device) -> Tensor:
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    for spans, stride in zip(spans_per_dim, strides, strict=True):
+        index = index.unsqueeze(-1) + global_indices(spans, device) * stride
+    return index
+
+
+def _draw(index: Tensor, stream: Stream, vector: int, dtype: torch.dtype, normal: bool) -> Tensor:
+    """cuRAND's value for each index: uniform in (0, 1], or standard normal."""
+    if index.is_cpu and index.numel() > _TWIN_BLOCK:
+        blocks = index.view(-1).split(_TWIN_BLOCK)
+        return torch.cat([_draw(i, stream, vector, dtype, normal) for i in blocks]).view_as(index)
+    lanes = 2 if dtype == torch.float64 else 4
+    run = index // vector
+    draw = run // stream.threads * vector + index % vector
+    words = _philox(stream.seed, draw // lanes + stream.offset // 4, run % stream.threads)
+    odd = (draw & 1).bool()
+    if dtype == torch.float64:
+        first, second, unit = words[0] ^ (words[1] << 21), words[2] ^ (words[3] << 21), 2.0**-53
+    else:
+        upper = (draw & 2).bool()
+        first, second, unit = (
+            words[2].where(upper, words[0]),
+            words[3].where(upper, words[1]),
+            2**-32,
+        )
+    if not normal:
+        return second.where(odd, first).to(dtype).mul_(unit).add_(unit / 2)
+    radius = first.to(dtype).mul_(unit).add_(unit / 2).log_().mul_(-2).sqrt_()
+    angle = second.to(dtype).mul_(unit).add_(unit / 2).mul_(2 * math.pi)
+    return radius.mul_(angle.cos().where(odd, angle.sin()))
+
+
+def _philox(seed: int, counter: Tensor, subsequence: Tensor) -> tuple[Tensor, ...]:
+    """Philox4x32-10, with each 32-bit word in an int64. Products wrap, which keeps their bits."""
+    a, b, c, d = counter & _LOW, counter >> 32, subsequence & _LOW, subsequence >> 32
+    low_key, high_key = seed & _LOW, seed >> 32 & _LOW
+    for _ in range(10):
+        left, right = a.mul_(0xD2511F53), c.mul_(0xCD9E8D57)
+        a = (right >> 32).bitwise_xor_(b).bitwise_xor_(low_key).bitwise_and_(_LOW)
+        c = (left >> 32).bitwise_xor_(d).bitwise_xor_(high_key).bitwise_and_(_LOW)
+        b, d = right, left
+        low_key, high_key = low_key + 0x9E3779B9 & _LOW, high_key + 0xBB67AE85 & _LOW
+    return a, b & _LOW, c, d & _LOW
