@@ -31,6 +31,7 @@ _ALSO_DECOMPOSED = """
 class Schema(NamedTuple):
     name: str  # Without the overload, and without the underscore of an in-place op.
     arguments: tuple[str, ...]
+    tensors: tuple[str, ...]  # Those of the arguments that take tensors.
     defaults: dict[str, Any]
     written: tuple[str, ...]  # Arguments that the op changes.
     outs: tuple[str, ...]  # Those of them that are `out=` arguments.
@@ -51,6 +52,7 @@ def schema_of(op: Op) -> Schema:
     return Schema(
         name=name[:-1] if name.endswith("_") and not name.endswith("__") else name,
         arguments=tuple(argument.name for argument in schema.arguments),
+        tensors=tuple(a.name for a in schema.arguments if "Tensor" in str(a.type)),
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         written=(*written, *_HIDDEN_WRITES.get(name, ())),
         outs=tuple(a.name for a in schema.arguments if a.kwarg_only and a.name in written),

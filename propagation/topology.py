@@ -17,6 +17,8 @@ class Topology:
     `links` sets the axes' links directly.
     """
 
+    device_type = "cuda"
+
     def __init__(
         self,
         shape: int | Sequence[int],

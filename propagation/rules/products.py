@@ -1,0 +1,110 @@
+"""Matrix products, convolutions and attention."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tshard.propagation.call import Call
+from tshard.propagation.registry import rule
+from tshard.propagation.rule import Dim, Rule
+from tshard.propagation.rules.dims import broadcast
+from tshard.propagation.spec import Spec
+
+_PRODUCTS = {
+    "_int_mm": "mk,kn->mn",
+    "bmm": "bmk,bkn->bmn",
+    "dot": "k,k->",
+    "mm": "mk,kn->mn",
+    "mv": "mk,k->m",
+    "vdot": "k,k->",
+}
+_PRODUCTS_WITH_BIAS = {
+    "addbmm": "bmk,bkn->mn",
+    "addmm": "mk,kn->mn",
+    "addmv": "mk,k->m",
+    "addr": "m,n->mn",
+    "baddbmm": "bmk,bkn->bmn",
+}
+
+
+@rule(" ".join(_PRODUCTS))
+def product(call: Call) -> Rule:
+    return Rule.einsum(_PRODUCTS[call.schema.name])
+
+
+@rule(" ".join(_PRODUCTS_WITH_BIAS))
+def product_with_bias(call: Call) -> Rule:
+    bare = Rule.einsum(_PRODUCTS_WITH_BIAS[call.schema.name])
+    bias = broadcast(call.self.shape, bare.outputs[0], call.results[0].shape)
+    return replace(bare, inputs=[bias, *bare.inputs], addends=[0])
+
+
+@rule("_grouped_mm")
+def grouped_product(call: Call) -> Rule | None:
+    """Each expert's product. The dim that `offs` divides among the experts stays whole."""
+    left, right = call.self, call.mat2
+    if call.bias is not None or (left.ndim, right.ndim) == (3, 2):
+        return None
+    unit = 16 // left.dtype.itemsize  # The kernels need rows of whole 16-byte vectors.
+    m, k, n = (
+        (name, unit) if size % unit == 0 else ""
+        for name, size in zip("mkn", (*left.shape[-2:], right.shape[-1]), strict=True)
+    )
+    if left.ndim == 3:
+        return call.rule([["g", m, n]], {"self": ["g", m, k], "mat2": ["g", k, n]})
+    if right.ndim == 3:
+        return call.rule([["", n]], {"self": ["", k], "mat2": ["", k, n]})
+    return call.rule([["", m, n]], {"self": [m, ""], "mat2": ["", n]})
+
+
+@rule("convolution convolution_backward")
+def convolution(call: Call) -> Rule | None:
+    """By batch, and by channel or by group of channels."""
+    weight, groups = call.weight, call.groups
+    if call.input.ndim != weight.ndim:
+        return None
+    space = [""] * (weight.ndim - 2)
+    read: Dim = "i"
+    written: Dim = "o"
+    kernel: list[Dim] = ["i", "o"] if call.transposed else ["o", "i"]
+    if groups > 1:
+        result = call.get("grad_output") or call.results[0]
+        read, written = (("g", spec.shape[1] // groups) for spec in (call.input, result))
+        kernel = [read if call.transposed else written, ""]
+    source, target, kernel = ["b", read, *space], ["b", written, *space], [*kernel, *space]
+    named = {"input": source, "weight": kernel, "bias": [written], "grad_output": target}
+    if call.schema.name == "convolution":
+        return call.rule([target], named, addends=[2] * (call.bias is not None))
+    return call.rule([source, kernel, [written]], named, independent={2: "i"})
+
+
+_BACK_ENDS = "cudnn_attention efficient_attention flash_attention flash_attention_for_cpu"
+
+
+@rule(" ".join(f"_scaled_dot_product_{x} _scaled_dot_product_{x}_backward" for x in _BACK_ENDS.split()))
+def attention(call: Call) -> Rule | None:
+    """By batch `b`, by key/value head `h`, or by the query heads `r` that share one."""
+    if call.dropout_p or call.query.ndim != 4:  # The fused kernels draw their masks by local index.
+        return None
+    (batch, heads, *_), shared = call.query.shape, call.key.shape[1]
+    if 0 in (heads, shared) or heads % shared or call.value.shape[:2] != call.key.shape[:2]:
+        return None
+    sizes = {"h": shared, "r": heads // shared}
+    by_head: dict[int, Dim] = {shared: "h" * (shared > 1)}
+    by_head[heads] = [name for name, size in sizes.items() if size > 1]
+
+    def dims(spec: Spec) -> list[Dim]:
+        if spec.ndim < 3:  # Seeds, sequence lengths, and masks that all heads share.
+            return [""] * spec.ndim
+        leading = ["b" if spec.shape[0] == batch else "", by_head.get(spec.shape[1], "")]
+        return leading + [""] * (spec.ndim - 2)
+
+    mask = call.get("attn_mask") or call.get("attn_bias")
+    if mask is not None and mask.ndim == 3:
+        return None
+    return Rule(
+        [dims(spec) for spec in call.operands],
+        [dims(spec) for spec in call.results],
+        sizes,
+        independent={i: "bhr" for i, spec in enumerate(call.results) if spec.ndim < 3},
+    )
