@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -143,3 +143,12 @@ def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def opaque(values: Iterable[int]) -> tuple[int, ...]:
+    """Sizes or strides as a tuple argument whose values never cause a recompile.
+
+    Triton specialises a tuple's items on being 1, a multiple of 16 or 32 bits wide, whatever
+    it is told. These codes are none of that; triton_common.reveal undoes them.
+    """
+    return tuple(2 * value + 1 + 2**62 for value in values)

@@ -1,7 +1,7 @@
 """Index arithmetic shared by the kernels and their callers."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -123,6 +123,33 @@ def _stack(boxes: list[Box]) -> list[Box]:
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first to the last of a non-empty strided block."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def merge_dims(dims: Sequence[Sequence[int]], tensors: int) -> list[tuple[int, ...]]:
+    """Row-major dims, each a size and its stride in some tensors, as few dims, innermost first."""
+    merged: list[tuple[int, ...]] = []
+    for size, *strides in reversed(dims):
+        if size == 1:
+            continue
+        if merged and strides == [merged[-1][0] * stride for stride in merged[-1][1:]]:
+            merged[-1] = (merged[-1][0] * size, *merged[-1][1:])
+        else:
+            merged.append((size, *strides))
+    return merged or [(1, *[0] * tensors)]
+
+
+def vector_width(dims: Sequence[Sequence[int]], others: Sequence[Sequence[int]], item: int) -> int:
+    """How many neighbours along the first of `dims` move as one: 16 bytes of them, or 1 if the
+    other strides break that alignment, or 0 if they are not even neighbours in memory."""
+    size, *strides = dims[0]
+    if any(stride != 1 for stride in strides):
+        return 0
+    steps = gcd(size, *(stride for dim in (*dims[1:], *others) for stride in dim[1:]))
+    return 1 if steps % (16 // item) else 16 // item
+
+
+def flat_spans(spans: Sequence[Span]) -> list[int]:
+    return [value for span in reversed(spans) for value in span]
 
 
 def local_size(spans: Sequence[Span]) -> int:

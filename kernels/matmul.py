@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tshard.kernels import backend
-from tshard.kernels.boxes import Box
+from tshard.kernels.boxes import Box, merge_dims, vector_width
 from tshard.kernels.move import Copy
 
 # Dense 16-bit FLOPs for each byte of memory bandwidth, from the data sheets of the A100 80GB
@@ -37,7 +37,7 @@ def fusion_pays(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device
         return choice == "triton" and dtype in backend.TRITON_DTYPES
     if dtype not in (torch.bfloat16, torch.float16) or torch.device(device).type != "cuda":
         return False
-    if torch.version.hip or not backend.has_triton():
+    if n % 8 or k % 8 or torch.version.hip or not backend.has_triton():
         return False
     balance = FLOPS_PER_BYTE.get(torch.cuda.get_device_capability(device))
     return balance is not None and roofline_favours_fusion(m, n, k, balance)
@@ -58,13 +58,42 @@ def scattered_matmul(a: Tensor, b: Tensor, bias: Tensor | None, dim: int, parts:
     outer, size, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     block = backend.ceil_div(size, parts)
     in_order = outer == 1 or block == size or 0 in shape
+    alike = a.dtype == b.dtype and (bias is None or bias.dtype == a.dtype)
+    if backend.use_triton(a, b, bias) and alike and not in_order and a.numel() > 0:
+        out = a.new_empty(math.prod(shape))
+        _launch(a, b, bias, out, dim == a.dim() - 1, size, block)
+        backend.note("matmul.scattered_matmul", True, [a, b, bias], [out])
+        return out
     product = torch.nn.functional.linear(a, b.T, bias).contiguous().view(-1)
-    backend.note("matmul.matmul", False, [a, b, bias], [product])
+    backend.note("matmul.scattered_matmul", False, [a, b, bias], [product])
     if in_order:
         return product
     out = product.new_empty(product.shape)
     _pack(outer, size * inner, block * inner)([product], [out])
     return out
+
+
+def _launch(
+    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, columns: bool, size: int, block: int
+) -> None:
+    (k, n), item = b.shape, a.itemsize
+    m = out.numel() // n
+    rows = merge_dims(list(zip(a.shape[:-1], a.stride(), strict=False)), 1)
+    down, across = [(k, b.stride(0))], [(n, b.stride(1))]
+    b_n_vector = vector_width(across, down, item)
+    side, depth = (128, 64) if item == 2 else (64, 16)
+    tf32 = item == 4 and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    backend.launch(
+        "matmul.scattered_matmul", backend.ceil_div(m, side) * backend.ceil_div(n, side),
+        a, b, None if bias is None else bias.contiguous(), out,
+        *map(backend.opaque, zip(*rows, strict=True)), a.stride(-1), *b.stride(),
+        m, n, k, size, block, CUTS_COLUMNS=columns,
+        A_VECTOR=vector_width([(k, a.stride(-1))], rows, item),
+        B_K_VECTOR=0 if b_n_vector else vector_width(down, across, item), B_N_VECTOR=b_n_vector,
+        OUT_VECTOR=vector_width([(n, 1)], [(0, block if columns else 0)], item),
+        PRECISION="tf32" if tf32 and not torch.version.hip else "ieee",
+        SIDE=side, DEPTH=depth, num_warps=8,
+    )  # fmt: skip
 
 
 @lru_cache(256)

@@ -54,7 +54,7 @@ class _Move:
                 target.zero_()
                 continue
             source = sources[s]
-            read_at += source.storage_offset()
+            read_at += int(source.storage_offset())
             if len(parts) == 1:
                 value = source.as_strided(shape, read_strides, read_at + parts[0])
             else:

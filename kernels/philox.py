@@ -6,18 +6,26 @@ and the threads take turns at runs of `vector` elements: 1 for a fill, up to 8 f
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tshard.kernels import backend
-from tshard.kernels.boxes import Span, global_indices, global_size, local_size
+from tshard.kernels.boxes import (
+    Span,
+    global_indices,
+    global_size,
+    local_size,
+    merge_dims,
+    vector_width,
+)
 
 KINDS = ("uniform", "normal", "bernoulli")
 _BLOCK = 256  # Threads in a block of torch's kernels.
 _BLOCKS_WITHOUT_A_GPU = 1024
 _TWIN_BLOCK = 2**16  # Elements that the twin draws at a time on CPU, to stay in cache.
+_TILE = 2048
 _LOW = 2**32 - 1
 
 Layout = Sequence[Sequence[Span]]
@@ -103,14 +111,18 @@ def fill(
     if kind == "uniform":  # Torch rounds the bounds, and their difference, to the dtype.
         bounds = torch.tensor([a, b], dtype=out.dtype, device="cpu")
         (a, b), span = bounds.tolist(), bounds.diff().item()
-    triton = False
-    index = _whole_index(spans_per_dim, whole_strides, out.device)
-    wide = torch.float64 if out.dtype == torch.float64 else torch.float32
-    values = _draw(index, stream, 1, wide, kind == "normal")
-    if kind == "bernoulli":
-        out.copy_(values < a)
+    if triton := backend.use_triton(out):
+        shard = _Shard.of(out, spans_per_dim, whole_strides)
+        shard.launch("philox.fill", stream, float(a), float(b), float(span), KIND=kind)
     else:
-        out.copy_(values.double().mul_(_rounded(span, wide)).add_(_rounded(a, wide)).to(wide))
+        index = _whole_index(spans_per_dim, whole_strides, out.device)
+        wide = torch.float64 if out.dtype == torch.float64 else torch.float32
+        values = _draw(index, stream, 1, wide, kind == "normal")
+        if kind == "bernoulli":
+            out.copy_(values < a)
+        else:  # In float64, to round once as the GPU's fused multiply-add does.
+            values = values.double().mul_(_rounded(span, wide)).add_(_rounded(a, wide))
+            out.copy_(values.to(wide))
         if kind == "uniform":
             out.masked_fill_(out == b, a)
     backend.note("philox.fill", triton, [], [out])
@@ -132,10 +144,17 @@ def dropout(
     vector = _dropout_vector(math.prod(map(global_size, spans_per_dim)), x.dtype)
     wide = backend.compute_dtype(x.dtype)
     keep = 1 - p if wide.to_real() == torch.float64 else _rounded(1 - p, torch.float32)
-    triton = False
-    index = _whole_index(spans_per_dim, whole_strides, x.device)
-    mask = _draw(index, stream, vector, torch.float32, False).to(wide.to_real()) < keep
-    out = mask.to(wide).mul_(x).mul_(1 / keep).to(x.dtype)
+    if triton := backend.use_triton(x):
+        out, mask = x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
+        shard = _Shard.of(x, spans_per_dim, whole_strides)
+        shard.launch(
+            "philox.dropout", stream, out, mask.view(torch.uint8), keep, 1 / keep,
+            RUN=vector, WHOLE_RUNS=shard.holds_whole_runs(vector),
+        )  # fmt: skip
+    else:
+        index = _whole_index(spans_per_dim, whole_strides, x.device)
+        mask = _draw(index, stream, vector, torch.float32, False).to(wide.to_real()) < keep
+        out = mask.to(wide).mul_(x).mul_(1 / keep).to(x.dtype)
     backend.note("philox.dropout", triton, [x], [out, mask])
     return out, mask
 
@@ -145,6 +164,40 @@ def _check(shard: Tensor, spans_per_dim: Layout, stream: Stream) -> None:
         raise ValueError(f"a shard of shape {tuple(shard.shape)} does not hold {spans_per_dim}")
     if stream.offset % 4 or stream.threads < 1:
         raise ValueError(f"{stream} needs an offset that 4 divides and at least one thread")
+
+
+class _Shard(NamedTuple):
+    """A shard as a strided block, of its own memory and of the whole tensor at once."""
+
+    tensor: Tensor
+    dims: list[tuple[int, ...]]  # Size, stride and stride in the whole, innermost first.
+    base: int  # The whole's index of the first element.
+    vector: int
+
+    @staticmethod
+    def of(tensor: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int]) -> "_Shard":
+        factors, base = [], 0
+        for spans, stride, whole in zip(spans_per_dim, tensor.stride(), whole_strides, strict=True):
+            for i, span in enumerate(spans, 1):
+                step = whole * global_size(spans[i:])
+                factors.append((span.length, stride * local_size(spans[i:]), step))
+                base += span.start * step
+        dims = merge_dims(factors, 2)
+        vector = vector_width([dim[:2] for dim in dims], [], tensor.itemsize)
+        return _Shard(tensor, dims, base, max(vector, 1))
+
+    def holds_whole_runs(self, run: int) -> bool:
+        steps = math.gcd(self.base, *(dim[2] for dim in self.dims[1:]))
+        return self.vector == run > 1 and self.dims[0][2] == 1 and steps % run == 0
+
+    def launch(self, name: str, stream: Stream, *args: Any, **constants: Any) -> None:
+        seed = (stream.seed + 2**63) % 2**64 - 2**63  # The same bits, as an int64.
+        backend.launch(
+            name, backend.ceil_div(self.tensor.numel(), _TILE), self.tensor,
+            *map(backend.opaque, zip(*self.dims, strict=True)), self.base,
+            seed, stream.offset // 4, stream.threads, *args,
+            SIZE=_TILE, VECTOR=self.vector, num_warps=8, **constants,
+        )  # fmt: skip
 
 
 def _whole_index(spans_per_dim: Layout, strides: Sequence[int], device: torch.device) -> Tensor:

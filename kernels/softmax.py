@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tshard.kernels import backend
-from tshard.kernels.boxes import Span, global_size, to_local
-from tshard.kernels.rows import reduced_dims, rows_shape
+from tshard.kernels import backend, rows
+from tshard.kernels.boxes import Span, flat_spans, global_size, to_local
+from tshard.kernels.rows import check_rows, reduced_dims, rows_shape
 
 _TWIN_BLOCK = 2**20  # Elements that a twin widens at a time.
 
@@ -27,9 +27,12 @@ def row_stats(x: Tensor, dims: int | Sequence[int]) -> Tensor:
     if x.numel() == 0:
         zeros = x.new_zeros(rows_shape(x, dims), dtype=dtype)
         return torch.stack([zeros - math.inf, zeros])
-    triton = False
-    largest = x.amax(dims, keepdim=True).to(dtype)
-    stats = torch.stack([largest, (x - _finite(largest)).exp_().sum(dims, keepdim=True)])
+    if triton := backend.use_triton(x):
+        groups = rows.reduce_rows("softmax.row_stats", [x], dims, 2)
+        stats = groups[0] if len(groups) == 1 else torch.stack(_merge(groups))
+    else:
+        largest = x.amax(dims, keepdim=True).to(dtype)
+        stats = torch.stack([largest, (x - _finite(largest)).exp_().sum(dims, keepdim=True)])
     backend.note("softmax.row_stats", triton, [x], [stats])
     return stats
 
@@ -49,14 +52,22 @@ def logsumexp(gathered: Tensor) -> Tensor:
     return total.log_().add_(_finite(largest))
 
 
+def _use_triton(result: torch.dtype, x: Tensor, *others: Tensor | None) -> bool:
+    return result in backend.TRITON_DTYPES and backend.use_triton(x, *others) and x.numel() > 0
+
+
 def finish(x: Tensor, dim: int, gathered: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
     """This rank's part of the softmax, or of the log-softmax."""
-    triton = False
-    maxima, sums = gathered.unbind(1)
-    largest = maxima.amax(0)
-    total = (maxima - largest).exp_().mul_(sums).sum(0)  # NaN if the maximum is not finite.
-    out = torch.sub(x, largest, out=x.new_empty(x.shape, dtype=gathered.dtype))
-    out = (out.sub_(total.log_()) if log else out.exp_().div_(total)).to(dtype)
+    if triton := _use_triton(dtype, x, gathered):
+        dims, ranks = reduced_dims(x, dim), len(gathered)
+        gathered, out = check_rows(gathered, (ranks, 2), x, dims), x.new_empty(x.shape, dtype=dtype)
+        rows.map_rows("softmax.finish", [x, out], dims, gathered, ranks, LOG=log)
+    else:
+        maxima, sums = gathered.unbind(1)
+        largest = maxima.amax(0)
+        total = (maxima - largest).exp_().mul_(sums).sum(0)  # NaN if the maximum is not finite.
+        out = torch.sub(x, largest, out=x.new_empty(x.shape, dtype=gathered.dtype))
+        out = (out.sub_(total.log_()) if log else out.exp_().div_(total)).to(dtype)
     backend.note("softmax.finish", triton, [x, gathered], [out])
     return out
 
@@ -64,9 +75,14 @@ def finish(x: Tensor, dim: int, gathered: Tensor, log: bool, dtype: torch.dtype)
 def backward_stats(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
     """Rows: this rank's part of the sums that `backward` needs."""
     dtype = backend.compute_dtype(output.dtype)
-    triton = False
-    terms = grad if log else grad.to(dtype) * output
-    sums = terms.sum(dim, keepdim=True, dtype=dtype).contiguous()
+    if triton := _use_triton(dtype, grad, output):
+        operands, dims = [grad, grad if log else output], reduced_dims(grad, dim)
+        sums = rows.summed(rows.reduce_rows("softmax.backward_stats", operands, dims, 1, LOG=log))[
+            0
+        ]
+    else:
+        terms = grad if log else grad.to(dtype) * output
+        sums = terms.sum(dim, keepdim=True, dtype=dtype).contiguous()
     backend.note("softmax.backward_stats", triton, [grad, None if log else output], [sums])
     return sums
 
@@ -75,13 +91,17 @@ def backward(
     grad: Tensor, output: Tensor, dim: int, sums: Tensor, log: bool, dtype: torch.dtype
 ) -> Tensor:
     """The gradient of the input. `sums` is `backward_stats`, summed over the ranks."""
-    triton = False
-    out = grad.new_empty(grad.shape, dtype=sums.dtype)
-    if log:
-        torch.addcmul(grad, _exp(output, out), sums, value=-1, out=out)
+    if triton := _use_triton(dtype, grad, output, sums):
+        dims = reduced_dims(grad, dim)
+        sums, out = check_rows(sums, (), grad, dims), grad.new_empty(grad.shape, dtype=dtype)
+        rows.map_rows("softmax.backward", [grad, output, out], dims, sums, LOG=log)
     else:
-        torch.sub(grad, sums, out=out).mul_(output)
-    out = out.to(dtype)
+        out = grad.new_empty(grad.shape, dtype=sums.dtype)
+        if log:
+            torch.addcmul(grad, _exp(output, out), sums, value=-1, out=out)
+        else:
+            torch.sub(grad, sums, out=out).mul_(output)
+        out = out.to(dtype)
     backend.note("softmax.backward", triton, [grad, output, sums], [out])
     return out
 
@@ -121,8 +141,13 @@ def cross_entropy_backward(
 
     target, picked = per_row(target, torch.int64), per_row(picked_grad, wide)
     uniform = None if uniform_grad is None else per_row(uniform_grad, wide)
-    triton = False
-    _cross_entropy_twin(log_probs.view(shape), out.view(shape), target, picked, uniform, spans)
+    if triton := _use_triton(dtype, log_probs, picked, uniform):
+        rows.map_rows(
+            "softmax.cross_entropy_backward", [log_probs, out], (out.dim() - 1,),
+            target, picked, uniform, backend.opaque(flat_spans(spans)), global_size(spans),
+        )  # fmt: skip
+    else:
+        _cross_entropy_twin(log_probs.view(shape), out.view(shape), target, picked, uniform, spans)
     reads = [log_probs, target, picked, uniform]
     backend.note("softmax.cross_entropy_backward", triton, reads, [out])
     return out
@@ -145,11 +170,11 @@ def _cross_entropy_twin(
     direct = out.dtype == picked.dtype
     step = len(out) if direct else backend.ceil_div(_TWIN_BLOCK, out.shape[1])
     for start in range(0, len(out), step):
-        rows = slice(start, start + step)
-        block = out if direct else picked.new_empty(out[rows].shape)
-        _exp(log_probs[rows], block).mul_(scale[rows])
+        some = slice(start, start + step)
+        block = out if direct else picked.new_empty(out[some].shape)
+        _exp(log_probs[some], block).mul_(scale[some])
         if uniform is not None:
-            block.add_(uniform[rows])
-        block.scatter_add_(1, column[rows], picked[rows])
+            block.add_(uniform[some])
+        block.scatter_add_(1, column[some], picked[some])
         if not direct:
-            out[rows] = block
+            out[some] = block

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Pieces that all Triton kernels share. Only triton_*.py and targets.py import Triton."""
 
 import inspect
@@ -28,7 +28,9 @@ def program():
 @triton.jit
 def multiple(x, VECTOR: tl.constexpr):
     """`x`, which the host found to be a multiple of VECTOR, in a form the compiler sees that in."""
-    return x // VECTOR * VECTOR
+    if VECTOR > 1:
+        x = x // VECTOR * VECTOR
+    return x
 
 
 @triton.jit
@@ -58,3 +60,45 @@ def load(pointers, mask, other=0.0):
 @triton.jit
 def store(pointers, x, mask):
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def reveal(code):
+    """One of the numbers that backend.opaque was given."""
+    return (code >> 1) - (1 << 61)
+
+
+@triton.jit
+def count(sizes, VECTOR: tl.constexpr):
+    total = reveal(sizes[0])
+    for d in tl.static_range(1, len(sizes)):
+        total *= reveal(sizes[d])
+    return multiple(total, VECTOR)
+
+
+@triton.jit
+def offset(index, sizes, strides):
+    """Where the element of a flat, row-major index lies. Dims are listed innermost first."""
+    total = tl.zeros_like(index)
+    for d in tl.static_range(len(sizes) - 1):
+        rest = index // reveal(sizes[d])
+        total += (index - rest * reveal(sizes[d])) * reveal(strides[d])
+        index = rest
+    return total + index * reveal(strides[len(sizes) - 1])
+
+
+@triton.jit
+def to_local(index, spans):
+    """As boxes.to_local, for spans as boxes.flat_spans lists them. Also: is it in the dim?"""
+    rest = index
+    local = tl.zeros_like(index)
+    stride = local + 1
+    held = index >= 0
+    for d in tl.static_range(0, len(spans), 3):
+        digit = rest % reveal(spans[d]) - reveal(spans[d + 1])
+        held &= (digit >= 0) & (digit < reveal(spans[d + 2]))
+        local += digit * stride
+        stride *= reveal(spans[d + 2])
+        rest //= reveal(spans[d])
+    valid = (index >= 0) & (rest == 0)
+    return local, held & valid, valid

@@ -12,7 +12,7 @@ from tshard.kernels.boxes import global_indices, global_size
 
 # The ranks' rows, the table's width, the shape of the indices, and how tensors lie in memory.
 CASES = [
-    (chunk_spans(9, 4), 16, (3, 7), torch.clone),
+    (chunk_spans(5, 4), 16, (3, 7), torch.clone),
     (grouped_spans(3, 4, 3), 5, (2, 3, 4), strided),
     (chunk_spans(4, 2), 1100, (6,), torch.clone),
     (chunk_spans(3, 2), 3, (), torch.clone),

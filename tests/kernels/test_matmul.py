@@ -16,7 +16,7 @@ CASES = [
     ((2, 70, 72), 264, -2, 3, torch.clone, torch.clone),
     ((2, 3, 8), 48, 2, 3, transposed, transposed),
     ((5, 9), 10, -1, 7, strided, torch.clone),
-    ((1200, 8), 272, 1, 2, torch.clone, transposed),
+    ((1100, 8), 144, 1, 2, torch.clone, transposed),
 ]
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.kernels.support import FLOATS, assert_close, strided
-from tshard.kernels import norms
+from tshard.kernels import backend, norms
 
 # The shape, the normalized dims, each rank's share of the last, and how shards lie in memory.
 CASES = [
@@ -60,6 +60,14 @@ def test_forward_and_backward(device, case, centred):
     shape, ndims, sizes, lay = CASES[case]
     x = (torch.randn(shape) + 1).to(device, FLOATS[(case + centred) % 3])
     check(x, ndims, sizes, lay, centred, affine=(case + centred) % 4 != 3)
+
+
+def test_more_ranks_than_a_program_merges_at_once(device):
+    x = torch.randn(2, 22, device=device)
+    with backend.twins():
+        gathered = torch.stack([norms.moments(shard, 1) for shard in x.split(2, 1)])
+    out, _, _ = norms.normalize(x, 1, gathered, None, None, 1e-5)
+    assert_close(out, F.layer_norm(x.double(), (22,)))
 
 
 def test_only_the_gradients_asked_for(device):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.kernels.support import FLOATS, assert_close, chunk_spans, grouped_spans, strided
-from tshard.kernels import softmax
+from tshard.kernels import backend, softmax
 from tshard.kernels.boxes import global_indices
 
 INF, NAN = math.inf, math.nan
@@ -55,6 +55,13 @@ def test_forward_and_backward(device, case, log):
 def test_inf_and_nan_follow_torch(device, log):
     x = torch.tensor(list(itertools.product([NAN, INF, -INF, 200.0, -200.0], repeat=3)))
     check(x.to(device), 1, [2, 0, 1], torch.clone, log, torch.float32)
+
+
+def test_more_ranks_than_a_program_merges_at_once(device):
+    x = torch.randn(2, 11, device=device) * 30
+    with backend.twins():
+        gathered = torch.stack([softmax.row_stats(shard, 1) for shard in x.split(1, 1)])
+    assert_close(softmax.finish(x, 1, gathered, True, x.dtype), x.double().log_softmax(1))
 
 
 def test_the_running_maximum_may_be_infinite(device):
