@@ -64,7 +64,9 @@ def shortlist(
         strategies = [
             strategy
             for kept in (*range(mesh.ndim), None)
-            for choices in [[r[0][1] if a == kept else rule.replicate() for a, r in enumerate(ranked)]]
+            for choices in [
+                [r[0][1] if a == kept else rule.replicate() for a, r in enumerate(ranked)]
+            ]
             if (strategy := combine(part, choices, layouts, results))
         ]
     return OpStrategy(strategies)
@@ -95,7 +97,9 @@ def _candidates(
 
 def _is_batch(spec: Spec, axis: int) -> bool:
     shard = spec.placements[axis]
-    return isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1) and not spec.is_parameter
+    return (
+        isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1) and not spec.is_parameter
+    )
 
 
 def _stays_small(
@@ -113,7 +117,9 @@ def _stays_small(
 
 def _keeping(choices: list[Choice], placement: Placement) -> list[Choice]:
     """The choices that leave the destination where it is, if there are any."""
-    kept = [c for c in choices if c.inputs[0] is placement and placement in (c.outputs or c.inputs)[:1]]
+    kept = [
+        c for c in choices if c.inputs[0] is placement and placement in (c.outputs or c.inputs)[:1]
+    ]
     if isinstance(placement, Partial):  # It stays partial only by linearity; else it settles.
         kept = [choice for choice in kept if choice.factor is None]
     return kept or [choice for choice in choices if choice.inputs[0] is REPLICATE][-1:] or choices

@@ -83,10 +83,13 @@ def functional_form(op: Op) -> Op | None:
 
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
     """The kernel of an op that is only ever written in terms of other ops, such as `linear`."""
-    composite, has_kernel = torch.DispatchKey.CompositeImplicitAutograd, op.has_kernel_for_dispatch_key
-    if not torch._C._dispatch_has_kernel(op.name()) or has_kernel(torch.DispatchKey.CPU):
+    keys = torch.DispatchKey
+    composite = keys.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel(op.name()):
         return None
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+    kernels = [composite, keys.CPU, keys.CUDA]
+    has = [torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in kernels]
+    if has != [True, False, False]:
         return None
     return lambda *args, **kwargs: op._op_dk(composite, *args, **kwargs)
 

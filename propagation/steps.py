@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from enum import Enum
@@ -60,9 +59,7 @@ class Step(NamedTuple):
         return _wire_dtype(self.source.dtype, self.target.dtype, bool(self.reduced_axes))
 
     def peers(self, coordinate: Coordinate) -> list[Coordinate]:
-        shape = self.source.mesh.shape
-        ranges = [range(shape[a]) if a in self.axes else (i,) for a, i in enumerate(coordinate)]
-        return list(itertools.product(*ranges))
+        return self.source.mesh.peers(coordinate, self.axes)
 
     def __str__(self) -> str:
         where = f" over axes {list(self.axes)}, {self.volume:,.0f} B" if self.axes else ""

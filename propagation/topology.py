@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -52,7 +53,9 @@ class Topology:
             return tuple(self._links)
         profile, hosts = self.survey()
         return tuple(
-            profile.across_hosts if hosts and self._leaves_host(axis, hosts) else profile.within_host
+            profile.across_hosts
+            if hosts and self._leaves_host(axis, hosts)
+            else profile.within_host
             for axis in range(self.ndim)
         )
 
@@ -76,6 +79,11 @@ class Topology:
     def count(self, axes: Sequence[int]) -> int:
         """How many ranks differ only along `axes`."""
         return math.prod([self.shape[axis] for axis in axes])
+
+    def peers(self, coordinate: Sequence[int], axes: Sequence[int]) -> list[tuple[int, ...]]:
+        """The coordinates that differ from this one only along `axes`, in row-major order."""
+        ranges = [range(self.shape[a]) if a in axes else (i,) for a, i in enumerate(coordinate)]
+        return list(itertools.product(*ranges))
 
     def __repr__(self) -> str:
         return f"Topology({'x'.join(map(str, self.shape))})"

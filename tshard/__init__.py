@@ -1,1 +1,41 @@
-"""A drop-in sharded tensor for PyTorch."""
+"""A drop-in sharded tensor for PyTorch. `__all__` is the public API; the rest is internal."""
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tshard.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
+from tshard import special as _special  # noqa: F401  (Registers a kernel with torch.)
+from tshard.checking import RanksDisagree
+from tshard.creation import distribute_tensor, empty, full, ones, rand, randn, shard_batch, zeros
+from tshard.fused_matmul import matmul
+from tshard.modules import shard_module
+from tshard.op_plan import GatherWarning
+from tshard.propagation import Partial, Placement, Replicate, Rule, Shard, register_rule
+from tshard.tools.simulate import simulate
+
+DTensor = ShardedTensor
+
+__all__ = [
+    "DTensor",
+    "DeviceMesh",
+    "GatherWarning",
+    "Partial",
+    "Placement",
+    "RanksDisagree",
+    "Replicate",
+    "Rule",
+    "Shard",
+    "ShardedTensor",
+    "distribute_tensor",
+    "empty",
+    "full",
+    "init_device_mesh",
+    "matmul",
+    "ones",
+    "rand",
+    "randn",
+    "register_rule",
+    "shard_batch",
+    "shard_module",
+    "simulate",
+    "zeros",
+]

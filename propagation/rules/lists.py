@@ -21,7 +21,9 @@ def is_pointwise_foreach(op: Op) -> bool:
 
 
 @family(is_pointwise_foreach)
-@rule("_amp_foreach_non_finite_check_and_unscale _fused_adagrad _fused_adam _fused_adamw _fused_sgd")
+@rule(
+    "_amp_foreach_non_finite_check_and_unscale _fused_adagrad _fused_adam _fused_adamw _fused_sgd"
+)
 def each_pointwise(call: Call) -> list[Part] | None:
     columns: dict[str, list[int]] = {}
     for operand, name in enumerate(call.owners):

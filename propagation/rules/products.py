@@ -81,7 +81,11 @@ def convolution(call: Call) -> Rule | None:
 _BACK_ENDS = "cudnn_attention efficient_attention flash_attention flash_attention_for_cpu"
 
 
-@rule(" ".join(f"_scaled_dot_product_{x} _scaled_dot_product_{x}_backward" for x in _BACK_ENDS.split()))
+@rule(
+    " ".join(
+        f"_scaled_dot_product_{x} _scaled_dot_product_{x}_backward" for x in _BACK_ENDS.split()
+    )
+)
 def attention(call: Call) -> Rule | None:
     """By batch `b`, by key/value head `h`, or by the query heads `r` that share one."""
     if call.dropout_p or call.query.ndim != 4:  # The fused kernels draw their masks by local index.

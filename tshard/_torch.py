@@ -1,0 +1,106 @@
+"""Every private torch API that the runtime uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard.propagation.schemas import Op
+
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+backward_pass_id = torch._C._current_graph_task_id
+
+# Newer versions renamed these methods.
+all_gather_into, reduce_scatter_into, all_to_all_into = (
+    getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
+    for new, old in [
+        ("all_gather_single", "_allgather_base"),
+        ("reduce_scatter_single", "_reduce_scatter_base"),
+        ("all_to_all_single", "alltoall_base"),
+    ]
+)
+
+
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op  # type: ignore[no-any-return]
+
+
+def allow_in_foreach(cls: type[Tensor]) -> None:
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        types.append(cls)  # type: ignore[arg-type]
+
+
+def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
+    """Give a wrapper another's shape, strides, dtype and device, keeping its autograd state."""
+    torch._C.TensorBase.data.__set__(wrapper, other)  # type: ignore[attr-defined]
+
+
+def has_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
+    return hook in (tensor._backward_hooks or {}).values()
+
+
+def leaves_of_running_node() -> list[Tensor | None]:
+    """During backward, the leaf that each of the running node's gradients goes straight to."""
+    node = torch._C._current_autograd_node()
+    return [getattr(after, "variable", None) for after, _ in node.next_functions] if node else []
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def root_of(device_mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or itself."""
+    return device_mesh._get_root_mesh()
+
+
+def current_mesh() -> DeviceMesh:
+    from torch.distributed.device_mesh import _mesh_resources
+
+    return _mesh_resources.get_current_mesh()
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) -> Any:
+    """A process group of `ranks`, in that order, which only they need to ask for.
+
+    `new_group` sorts the ranks, and names the group by how many the caller has made before.
+    """
+    world = c10d._get_default_group()
+    name = "tshard-" + device + "-" + c10d.hashlib.sha1(repr(list(ranks)).encode()).hexdigest()  # type: ignore[attr-defined]
+    for group, known in c10d._world.pg_names.items():
+        if known == name:
+            return group
+    backend = dist.get_backend(like)
+    options = getattr(like._get_backend(torch.device(device)), "options", None)
+    timeout = getattr(options, "_timeout", None) or c10d._get_default_timeout(backend)
+    # With a bound device NCCL would split the world's communicator, which takes every rank.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            list(ranks).index(dist.get_rank()),
+            list(ranks),
+            backend,
+            default_store(),
+            name,  # type: ignore[arg-type]
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group

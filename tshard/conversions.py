@@ -1,0 +1,331 @@
+"""Moving between layouts, and between sharded and plain tensors, with gradients.
+
+A gradient is a whole value like any other, in whatever layout. So the gradient of one term of a
+pending sum is the whole gradient of that sum.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard import checking, collectives, events
+from tshard.layouts import as_placements, make_spec
+from tshard.mesh import Mesh, mesh_of
+from tshard.propagation.factors import LayoutError
+from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard, describe
+from tshard.propagation.spec import Shape, Spec, dense_strides, stride_order
+from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.transfer import in_order, move, transfer_of
+from tshard.value import Value, settled
+
+
+def _tracks(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+@lru_cache(maxsize=1024)
+def packed(spec: Spec) -> Spec:
+    """The spec of a copy: without gaps, and with its dims nested in the same order."""
+    return spec.replace(strides=dense_strides(spec.shape, stride_order(spec.strides)))
+
+
+def redistribute(
+    tensor: ShardedTensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Any = None,
+    async_op: bool = False,
+    dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+) -> ShardedTensor:
+    spec = tensor._value.spec
+    mesh = mesh_in(spec)
+    if device_mesh is not None and device_mesh is not mesh.device_mesh:
+        mesh = mesh_of(device_mesh)
+        if mesh_in(spec).axes_within(mesh) is None:
+            raise ValueError(
+                f"redistribute cannot move {spec} from a {spec.mesh} to an unrelated {mesh}; "
+                "call full_tensor() and distribute that"
+            )
+    target = make_spec(
+        "redistribute",
+        mesh,
+        spec.shape,
+        as_placements(placements, mesh),
+        dtype or spec.dtype,
+        spec.strides,
+        spec.is_parameter,
+    )
+    if checking.enabled:
+        checking.before(f"redistribute to {target}", [tensor], mesh)
+    if _tracks(tensor):
+        return _Redistribute.apply(tensor, target, async_op, backward_dtype)  # type: ignore[no-any-return]
+    return wrap(moved(tensor._value, target, async_op))
+
+
+def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
+    """The value in another layout: itself if it has that already, and else a copy."""
+    if value.fragile:
+        value.freshen()
+    if value.spec.mesh is not target.mesh:
+        value = lifted(value, mesh_in(target))
+    spec, local = value.spec, value.local
+    if spec.placements == target.placements and spec.dtype == target.dtype:
+        return value
+    events.cause = "redistribute"
+    if target.partial_axes and (axes := set(target.partial_axes) & set(spec.shard_axes)):
+        whole = spec.replicated(tuple(axes))
+        spec, local = whole, move(local, spec, whole)
+    target = packed(target)
+    transfer = transfer_of((spec, target))
+    if async_op:
+        return Value.later(target, local, transfer.start(local))
+    return Value(target, transfer([local])[0])
+
+
+def lifted(value: Value, mesh: Mesh, to_write: bool = False) -> Value:
+    """A value on a slice of `mesh`, seen as replicated along the other axes."""
+    spec = (settled(value) if to_write else value.freshen()).spec
+    axes = mesh_in(spec).axes_within(mesh)
+    assert axes is not None
+    own = dict(zip(axes, spec.placements, strict=True))
+    wider = spec.replace(mesh=mesh, placements=[own.get(axis, REPLICATE) for axis in mesh.axes])
+    if not spec.partial_axes:
+        return value.view(wider, value.local)
+    # Settling counts axes on one mesh, so the two cannot share a root.
+    return Value(packed(wider), fit(value.local.clone(), packed(wider)))
+
+
+def fit(local: Tensor, spec: Spec) -> Tensor:
+    """A shard with the strides that its spec promises."""
+    here = mesh_in(spec).coordinate
+    if here is None:
+        return local.new_empty(0)
+    return in_order(local, *_geometry(spec, here), spec.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _geometry(spec: Spec, coordinate: tuple[int, ...]) -> tuple[Shape, Shape]:
+    return spec.local_shape(coordinate), spec.local_strides(coordinate)
+
+
+def laid_out_like(whole: Tensor, like: Spec) -> ShardedTensor:
+    """A plain tensor in the layout of `like` if the shapes agree, and else replicated."""
+    spec = packed(Spec(like.mesh, whole.shape, None, whole.dtype, whole.stride()))
+    value = Value(spec, fit(whole.detach(), spec))
+    if spec.shape == like.shape:
+        value = moved(value, spec.with_placements(like.replicated(like.partial_axes).placements))
+    return wrap(value)
+
+
+def _as_sharded(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
+    if isinstance(gradient, ShardedTensor):
+        return gradient
+    spec = Spec(mesh, gradient.shape, None, gradient.dtype)
+    return _FromLocal.apply(gradient, spec, None)  # type: ignore[no-any-return]
+
+
+def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
+    """A gradient on `mesh`, even if it is plain or comes from a larger one."""
+    gradient = _as_sharded(gradient, mesh)
+    spec = spec_of(gradient)
+    axes = mesh.axes_within(mesh_in(spec))
+    if spec.mesh is mesh or axes is None:
+        return gradient
+    kept = spec.replicated([axis for axis in range(spec.mesh.ndim) if axis not in axes])
+    narrow = kept.replace(mesh=mesh, placements=[kept.placements[axis] for axis in axes])
+    local = to_local(redistribute(gradient, None, kept.placements))
+    return _FromLocal.apply(local, packed(narrow), None)  # type: ignore[no-any-return]
+
+
+def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
+    """Bring a gradient to its tensor's layout. On axes that do not shard, a sum may stay pending."""
+    gradient = _on_mesh(gradient, mesh_in(source))
+    return redistribute(gradient, None, gradient_layout(source, spec_of(gradient)), dtype=dtype)
+
+
+def gradient_layout(source: Spec, gradient: Spec) -> list[Placement]:
+    return [
+        own if isinstance(own, Shard) else its if isinstance(its, Partial) else REPLICATE
+        for own, its in zip(source.placements, gradient.placements, strict=True)
+    ]
+
+
+class _Redistribute(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: ShardedTensor, target: Spec, async_op: bool, dtype: torch.dtype | None
+    ) -> ShardedTensor:
+        ctx.source, ctx.dtype = spec_of(tensor), dtype
+        value = moved(tensor._value, target, async_op)
+        # Autograd refuses writes to a view made here, but would not see those to a hidden alias.
+        return tensor.view_as(tensor) if value is tensor._value else wrap(value)  # type: ignore[return-value]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient_for(ctx.source, gradient, ctx.dtype), None, None, None
+
+
+def to_local(tensor: ShardedTensor, grad_placements: Any = None) -> Tensor:
+    if _tracks(tensor):
+        return _ToLocal.apply(tensor, grad_placements)  # type: ignore[no-any-return]
+    return _lend(tensor._value)
+
+
+def _lend(value: Value) -> Tensor:
+    if value.fragile:
+        value.freshen()
+    (value.root or value).exposed = True
+    return value.local.detach()
+
+
+def _terms_averaged(spec: Spec) -> int:
+    return spec.mesh.count([a for a in spec.partial_axes if spec.placements[a].is_partial("avg")])
+
+
+def _gradient_spec(spec: Spec, placements: Any) -> Spec:
+    if placements is None:
+        return packed(spec.replicated(spec.partial_axes))
+    given = as_placements(placements, spec.mesh)
+    return packed(make_spec("grad_placements", spec.mesh, spec.shape, given, spec.dtype))
+
+
+class _ToLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor, grad_placements: Any) -> Tensor:
+        local = _lend(tensor._value)
+        spec = tensor._value.spec
+        ctx.spec = _gradient_spec(spec, grad_placements)
+        ctx.scale = 1 if grad_placements else _terms_averaged(spec)
+        return local
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if isinstance(gradient, ShardedTensor):
+            gradient = gradient.full_tensor()
+        return _join(gradient if ctx.scale == 1 else gradient * ctx.scale, ctx.spec), None
+
+
+class _FromLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec, grad_placements: Any) -> ShardedTensor:
+        ctx.spec, ctx.grad_placements, ctx.like = spec, grad_placements, (local.shape, local.device)
+        return _join(local.detach(), spec)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        spec, (shape, device) = ctx.spec, ctx.like
+        if any(spec.placements[axis].family.reduce_op != "sum" for axis in spec.partial_axes):
+            raise RuntimeError(
+                f"from_local has no gradient for the terms of {spec}; "
+                "stack them with Shard(0) and reduce that tensor instead"
+            )
+        if spec.mesh.coordinate is None:
+            return gradient.new_zeros(()).to_local().new_zeros(shape, device=device), None, None  # type: ignore[attr-defined]
+        placements = _gradient_spec(spec, ctx.grad_placements).placements
+        local = to_local(redistribute(_on_mesh(gradient, spec.mesh), None, placements))
+        count = 1 if ctx.grad_placements else _terms_averaged(spec)
+        return (local if count == 1 else local / count).to(device), None, None
+
+
+def _join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
+    if _tracks(local):
+        return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return]
+    value = Value(spec, fit(local.detach(), spec))
+    value.exposed = True
+    return wrap(value)
+
+
+def from_local(
+    local: Tensor,
+    device_mesh: DeviceMesh | None,
+    placements: Any,
+    run_check: bool,
+    shape: Sequence[int] | None,
+    stride: Sequence[int] | None,
+    grad_placements: Any,
+) -> ShardedTensor:
+    if isinstance(local, ShardedTensor) or not isinstance(local, Tensor):
+        raise TypeError(f"from_local takes a plain tensor, not a {type(local).__name__}")
+    mesh = mesh_of(device_mesh)
+    placements = as_placements(placements, mesh)
+    if mesh.device_type != local.device.type and not local.is_meta:
+        local = local.to(mesh.device)
+    here, shape = mesh.coordinate, None if shape is None else tuple(shape)
+    stride = None if stride is None else tuple(stride)
+    if (run_check or checking.enabled) and here is not None:
+        shape = _checked_shape(local, mesh, placements, shape, may_be_uneven=run_check)
+    spec, expected = _joined_spec(mesh, local.shape, placements, local.dtype, shape, stride)
+    if expected != local.shape and here is not None:
+        raise ValueError(
+            f"from_local: the shard of {spec} at mesh coordinate {here} has shape "
+            f"{list(expected)}, not {list(local.shape)}; split the whole as torch.chunk does"
+        )
+    tensor = _join(local, spec, grad_placements)
+    replicas = tuple(axis for axis in mesh.axes if placements[axis] is REPLICATE) * run_check
+    if mesh.count(replicas) > 1 and here is not None and local.numel():
+        first = tensor._value.local = tensor._value.local.clone()
+        collectives.broadcast(first.as_strided((first.numel(),), (1,)), 0, mesh, replicas).wait()
+    return tensor
+
+
+@lru_cache(maxsize=1024)
+def _joined_spec(
+    mesh: Mesh,
+    local_shape: Shape,
+    placements: tuple[Placement, ...],
+    dtype: torch.dtype,
+    shape: Shape | None,
+    strides: Shape | None,
+) -> tuple[Spec, Shape]:
+    """The spec of the whole, and the shape of this rank's shard of it."""
+    if shape is None:
+        sizes = list(local_shape)
+        for count, placement in zip(mesh.shape, placements, strict=False):
+            if isinstance(placement, Shard) and -len(sizes) <= placement.dim < len(sizes):
+                sizes[placement.dim] *= count
+        shape = tuple(sizes)
+    if strides is not None and len(strides) != len(shape):
+        raise ValueError(f"from_local: stride {strides} does not fit shape {shape}")
+    spec = packed(make_spec("from_local", mesh, shape, placements, dtype, strides))
+    return spec, spec.local_shape(mesh.coordinate or (0,) * mesh.ndim)
+
+
+def _checked_shape(
+    local: Tensor,
+    mesh: Mesh,
+    placements: tuple[Placement, ...],
+    shape: Shape | None,
+    may_be_uneven: bool,
+) -> Shape:
+    """Compare what all ranks passed, so that all raise or none does."""
+    events.cause = "checking from_local"
+    call = f"{local.ndim}-D {local.dtype} shards as {describe(placements)} of shape {shape}"
+    calls, shapes = zip(*collectives.gather_objects((call, tuple(local.shape)), mesh), strict=True)
+    checking.require_same("from_local", calls, mesh, "pass the same on every rank")
+    held = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
+    if shape is None and may_be_uneven:
+        layout = make_spec("from_local", mesh, (0,) * local.ndim, placements, local.dtype)
+        shape = tuple(
+            sum(
+                sizes[dim]
+                for at, sizes in held.items()
+                if all(index == 0 or axis in layout.axes_of(dim) for axis, index in enumerate(at))
+            )
+            for dim in range(local.ndim)
+        )
+    spec, _ = _joined_spec(mesh, shapes[0], placements, local.dtype, shape, None)
+    expected = [spec.local_shape(coordinate) for coordinate in held]
+    if expected != list(shapes):
+        raise LayoutError(
+            f"from_local: {spec} has shards of shapes {expected}, but the ranks passed "
+            f"{list(shapes)}; split the whole as torch.chunk does, and give its shape"
+        )
+    return spec.shape

@@ -1,0 +1,214 @@
+"""Making sharded tensors: from a whole tensor, from each rank's batch, or from nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard import checking, collectives, events
+from tshard.conversions import fit, moved, packed
+from tshard.layouts import as_placements, make_spec
+from tshard.mesh import Mesh, mesh_of
+from tshard.propagation.placements import REPLICATE, Shard, describe
+from tshard.propagation.spec import Spec
+from tshard.propagation.steps import plan_step
+from tshard.tensor import ShardedTensor, wrap
+from tshard.transfer import LocalMove
+from tshard.value import Value
+
+
+def distribute_tensor(
+    tensor: Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Any] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> ShardedTensor:
+    """Shard a whole tensor, into new memory. The result is a leaf.
+
+    The values are those of the rank with index `src_data_rank` on every mesh axis. With None,
+    each rank keeps a part of its own tensor, and nothing is sent.
+    """
+    mesh = mesh_of(device_mesh)
+    layout = as_placements(placements, mesh)
+    if isinstance(tensor, ShardedTensor):
+        return tensor.redistribute(mesh.device_mesh, layout)
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise TypeError(f"distribute_tensor takes a dense tensor, not {tensor!r}")
+    if not tensor.is_leaf:
+        raise RuntimeError(
+            "distribute_tensor makes a leaf, so no gradient would reach this tensor's inputs; "
+            "detach() it, or use ShardedTensor.from_local and redistribute"
+        )
+    whole = tensor.detach().resolve_conj().resolve_neg()
+    strides = packed(Spec(mesh, whole.shape, None, whole.dtype, whole.stride())).strides
+    sends = src_data_rank is not None and not whole.is_meta and not mesh.is_fake
+    if sends and mesh.coordinate is not None:
+        events.cause = "distribute_tensor"
+        call = f"{whole.dtype}{list(whole.shape)} as {describe(layout)} from rank {src_data_rank}"
+        calls, orders = zip(*collectives.gather_objects((call, strides), mesh), strict=True)
+        checking.require_same("distribute_tensor", calls, mesh, "pass the same on every rank")
+        strides = orders[0]
+    if src_data_rank is not None and not 0 <= src_data_rank < min(mesh.shape):
+        raise ValueError(f"distribute_tensor: src_data_rank={src_data_rank} is not on a {mesh}")
+    target = make_spec("distribute_tensor", mesh, whole.shape, layout, whole.dtype, strides)
+    spec = target.replicated(target.partial_axes)
+    device = whole.device if whole.is_meta else mesh.device
+    if mesh.coordinate is None:
+        local = whole.new_empty(0, device=device)
+    elif sends and spec.numel:
+        local = _scatter(whole, spec, mesh, src_data_rank or 0)
+    else:
+        local = _shard_of(whole, spec, mesh.coordinate).to(device)
+    return wrap(moved(Value(spec, local), target)).requires_grad_(tensor.requires_grad)
+
+
+def _shard_of(whole: Tensor, spec: Spec, coordinate: tuple[int, ...]) -> Tensor:
+    return LocalMove(plan_step(spec.replicated(), spec), coordinate)(whole)
+
+
+def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
+    """Deal the shards out along the sharding axes, then copy them along the others."""
+    here, dealing = mesh.coordinate, spec.shard_axes
+    assert here is not None
+    copying = tuple(axis for axis in mesh.axes if axis not in dealing)
+    local = whole.new_empty_strided(
+        spec.local_shape(here), spec.local_strides(here), device=mesh.device
+    )
+
+    def position(axes: tuple[int, ...]) -> int:
+        return sum(source * mesh.count(axes[i + 1 :]) for i in range(len(axes)))
+
+    def flat(shard: Tensor) -> Tensor:
+        return shard.as_strided((shard.numel(),), (1,))
+
+    if all(here[axis] == source for axis in copying):
+        ranges = [range(n) if a in dealing else [source] for a, n in enumerate(mesh.shape)]
+        is_source = mesh.position(dealing) == position(dealing)
+        shards = [
+            flat(_shard_of(whole, spec, peer)) if is_source else whole.new_empty(0)
+            for peer in itertools.product(*ranges)
+        ]
+        sent = torch.cat(shards).to(mesh.device)
+        received = [local.numel() * (i == position(dealing)) for i in range(len(shards))]
+        if len(shards) == 1:
+            flat(local).copy_(sent)
+        else:
+            counts = received, [shard.numel() for shard in shards]
+            collectives.all_to_all(flat(local), sent, counts, mesh, dealing).wait()
+    if mesh.count(copying) > 1 and local.numel():
+        collectives.broadcast(flat(local), position(copying), mesh, copying).wait()
+    return local
+
+
+def shard_batch(
+    batch: Any,
+    device_mesh: DeviceMesh | None = None,
+    axis: int | str = 0,
+    *,
+    run_check: bool = False,
+) -> Any:
+    """Join each rank's own batch into one that is sharded by sample along a mesh axis.
+
+    `batch` is a tensor, or a list, tuple or dict of them. Ranks on that axis pass batches of one
+    shape, and ranks on the others the same batch. `run_check` verifies the shapes.
+    """
+    mesh = mesh_of(device_mesh)
+    index = mesh.names.index(axis) if axis in mesh.names else axis
+    if index not in mesh.axes:
+        raise ValueError(f"shard_batch: a {mesh} has axes {mesh.names or mesh.axes}, not {axis!r}")
+    layout = [Shard(0) if a == index else REPLICATE for a in mesh.axes]
+
+    def join(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return ShardedTensor.from_local(item, mesh.device_mesh, layout, run_check=run_check)
+        if isinstance(item, Mapping):
+            return {name: join(part) for name, part in item.items()}
+        if isinstance(item, (list, tuple)):
+            parts = [join(part) for part in item]
+            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        return item
+
+    return join(batch)
+
+
+def _make(
+    name: str,
+    size: Sequence[Any],
+    fill: Callable[[Tensor], Any],
+    dtype: torch.dtype | None,
+    layout: torch.layout,
+    requires_grad: bool,
+    device_mesh: DeviceMesh | None,
+    placements: Sequence[Any] | None,
+) -> ShardedTensor:
+    if layout != torch.strided:
+        raise ValueError(f"{name}: only torch.strided tensors can be sharded, not {layout}")
+    mesh = mesh_of(device_mesh)
+    like = torch.empty(*size or [()], dtype=dtype, device="meta")
+    target = make_spec(name, mesh, like.shape, as_placements(placements, mesh), like.dtype)
+    spec = target.replicated(target.partial_axes)
+    shape = (0,) if mesh.coordinate is None else spec.local_shape(mesh.coordinate)
+    device = "meta" if torch.get_default_device().type == "meta" else mesh.device
+    tensor = wrap(Value(spec, fit(torch.empty(shape, dtype=spec.dtype, device=device), spec)))
+    fill(tensor)
+    return wrap(moved(tensor._value, target)).requires_grad_(requires_grad)
+
+
+class _Factory(Protocol):
+    def __call__(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        layout: torch.layout = torch.strided,
+        requires_grad: bool = False,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Any] | None = None,
+    ) -> ShardedTensor: ...
+
+
+def _factory(name: str, fill: Callable[[Tensor], Any]) -> _Factory:
+    def factory(
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        layout: torch.layout = torch.strided,
+        requires_grad: bool = False,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Any] | None = None,
+    ) -> ShardedTensor:
+        return _make(name, size, fill, dtype, layout, requires_grad, device_mesh, placements)
+
+    factory.__name__ = factory.__qualname__ = name
+    factory.__doc__ = f"`torch.{name}`, sharded. The values do not depend on the placements."
+    return factory
+
+
+empty = _factory("empty", lambda tensor: None)
+zeros = _factory("zeros", Tensor.zero_)
+ones = _factory("ones", lambda tensor: tensor.fill_(1))
+rand = _factory("rand", Tensor.uniform_)
+randn = _factory("randn", Tensor.normal_)
+
+
+def full(
+    size: Sequence[int],
+    fill_value: complex,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Any] | None = None,
+) -> ShardedTensor:
+    """`torch.full`, sharded."""
+    dtype = torch.full((), fill_value, dtype=dtype, device="meta").dtype
+
+    def fill(tensor: Tensor) -> None:
+        tensor.fill_(fill_value)
+
+    return _make("full", [size], fill, dtype, layout, requires_grad, device_mesh, placements)

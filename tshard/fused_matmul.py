@@ -1,0 +1,120 @@
+"""A matrix product that ends in a given layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from tshard import events
+from tshard.kernels.matmul import fusion_pays, scattered_matmul
+from tshard.layouts import as_placements, make_spec
+from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
+from tshard.propagation.spec import Spec
+from tshard.propagation.steps import Collective
+from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.transfer import Exchange, move, transfer_of
+from tshard.value import Value
+
+
+def matmul(
+    a: Tensor, b: Tensor, placements: Sequence[Any] | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """`a @ b + bias`, redistributed to `placements`.
+
+    A row-parallel product that is reduce-scattered is written straight into the send buffer,
+    where the pass that this saves outweighs cuBLAS's lead.
+    """
+    sharded = [t for t in (a, b, bias) if isinstance(t, ShardedTensor)]
+    if placements is not None and not sharded:
+        raise TypeError("matmul needs a ShardedTensor among its operands to give it placements")
+    exchange = None if placements is None else _fused_exchange(a, b, bias, placements)
+    if exchange is not None:
+        return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return]
+    product: Any = a @ b if bias is None else a @ b + bias
+    return product if placements is None else product.redistribute(None, placements)  # type: ignore[no-any-return]
+
+
+def _fused_exchange(a: Tensor, b: Tensor, bias: Tensor | None, placements: Any) -> Exchange | None:
+    """The reduce-scatter of a row-parallel product, if the fused kernel should feed it."""
+    if not (isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor)):
+        return None
+    left, right = spec_of(a), spec_of(b)
+    mesh = mesh_in(left)
+    fits = left.ndim in (2, 3) and right.ndim == 2 and left.shape[-1] == right.shape[0]
+    if not fits or right.mesh is not mesh or right.dtype != left.dtype or mesh.coordinate is None:
+        return None
+    if torch.is_autocast_enabled(mesh.device_type) or not _is_plain_bias(bias, right):
+        return None
+    layout = [_product_placement(left, right, axis) for axis in mesh.axes]
+    if None in layout or layout.count(SUM) != 1:
+        return None
+    shape, axis = (*left.shape[:-1], right.shape[1]), layout.index(SUM)
+    source = Spec(mesh, shape, layout, left.dtype)  # type: ignore[arg-type]
+    target = make_spec("matmul", mesh, shape, as_placements(placements, mesh), left.dtype)
+    cut = target.placements[axis]
+    if not isinstance(cut, Shard) or cut is not Shard(cut.dim) or source.axes_of(cut.dim):
+        return None
+    if target.replicated([axis]) is not source.replicated([axis]) or not source.numel:
+        return None
+    (_, stage), *rest = transfer_of((source, target)).stages
+    if rest or not isinstance(stage, Exchange) or stage.kind is not Collective.REDUCE_SCATTER:
+        return None
+    # By the largest shard, so that all ranks agree. Cutting the outermost dim needs no pack.
+    *rows, inner = left.largest_shard
+    packs = math.prod(source.largest_shard[: cut.dim]) > 1
+    pays = packs and fusion_pays(math.prod(rows), shape[-1], inner, left.dtype, a.device)
+    return stage if pays else None
+
+
+def _is_plain_bias(bias: Tensor | None, right: Spec) -> bool:
+    if bias is None:
+        return True
+    elsewhere = isinstance(bias, ShardedTensor) and spec_of(bias).mesh is not right.mesh
+    return not elsewhere and (bias.shape, bias.dtype) == (right.shape[1:], right.dtype)
+
+
+def _product_placement(left: Spec, right: Spec, axis: int) -> Placement | None:
+    """What an axis does with the product, if neither operand has to move."""
+    own, other = left.placements[axis], right.placements[axis]
+    if own.is_shard(left.ndim - 1):
+        alike = other.is_shard(0) and left.factors[-1] == right.factors[0]
+        return SUM if alike else None
+    return own if other is REPLICATE and not own.is_partial() else None
+
+
+class _ScatteredProduct(Function):
+    @staticmethod
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, exchange: Exchange) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.has_plain_bias = not isinstance(bias, ShardedTensor)
+        (step,), (axis,), mesh = exchange.steps, exchange.axes, exchange.mesh
+        events.cause = "tshard.matmul"
+        if isinstance(bias, ShardedTensor):
+            value = bias._value.freshen()
+            bias = move(value.local, value.spec, value.spec.replicated(), borrow=True)
+        buffer = scattered_matmul(
+            a._value.freshen().local,
+            b._value.freshen().local,
+            None if mesh.position((axis,)) else bias,  # It counts once.
+            step.target.placements[axis].dim,  # type: ignore[attr-defined]
+            mesh.shape[axis],
+        )
+        ctx.whole = step.target.replicated([axis]).placements
+        return wrap(Value(step.target, exchange.send(buffer)()[0]))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        a, b = ctx.saved_tensors
+        if isinstance(gradient, ShardedTensor):  # Both products need it gathered; do that once.
+            gradient = gradient.redistribute(a.device_mesh, ctx.whole)
+        rows, needs = gradient.flatten(0, -2), ctx.needs_input_grad
+        for_bias = rows.sum(0) if needs[2] else None
+        if ctx.has_plain_bias and isinstance(for_bias, ShardedTensor):
+            for_bias = for_bias.full_tensor()
+        for_a = gradient @ b.mH if needs[0] else None
+        return for_a, a.flatten(0, -2).mH @ rows if needs[1] else None, for_bias, None

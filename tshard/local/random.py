@@ -1,0 +1,71 @@
+"""Random fills whose values depend on an element's index in the whole, and never on the layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard.kernels import backend, philox
+from tshard.local.site import Function, Site, local
+from tshard.propagation.spec import dense_strides, stride_order
+from tshard.propagation.steps import plan_step
+from tshard.transfer import LocalMove
+
+
+@local("random_fill")
+def random_fill(site: Site) -> Function:
+    """A GPU generates just its shard. Torch's CPU generator cannot skip ahead, so it draws all."""
+    call, spec = site.call, site.outputs[0]
+    narrowings = [LocalMove(plan_step(s.replicated(), s), site.here) for s in site.outputs]
+    source = call.operands[0]
+
+    def draw_whole(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+        whole = shard.new_empty_strided(source.shape, source.strides)
+        if call.schema.name != "native_dropout":
+            drawn = narrowings[0](site.op(whole, *args, **kwargs), borrow=bool(call.written))
+            return shard.copy_(drawn) if call.written else drawn
+        noise, kept = site.op(torch.ones_like(whole), *args, **kwargs)
+        return shard * narrowings[0](noise, borrow=True), narrowings[1](kept)
+
+    distribution = _distribution(site)
+    if site.mesh.device_type != "cuda" or distribution is None:
+        return draw_whole
+    spans = [site.spans(spec, dim) for dim in range(spec.ndim)]
+    strides = dense_strides(spec.shape, stride_order(spec.strides))
+
+    def draw_shard(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not shard.is_cuda or kwargs.get("device") not in (None, shard.device):
+            return draw_whole(shard, *args, **kwargs)
+        kind, first, second = distribution
+        generator, drops = kwargs.get("generator"), kind == "dropout"
+        stream = philox.reserve(generator, shard.device, spec.numel, spec.dtype, drops)
+        if drops:
+            return philox.dropout(shard, spans, strides, first, stream)
+        result = shard if call.written else site.blank(spec, shard)
+        philox.fill(result, spans, strides, kind, first, second, stream)
+        return result
+
+    return draw_shard
+
+
+def _distribution(site: Site) -> tuple[str, float, float] | None:
+    """The kernel's name and parameters for this call. None leaves it, and its errors, to torch."""
+    call, spec = site.call, site.outputs[0]
+    name = call.schema.name
+    if spec.dtype not in (*backend.TRITON_DTYPES, torch.float64) or not spec.numel:
+        return None
+    if name in ("uniform", "rand_like"):
+        low, high = call.get("from", 0.0), call.get("to", 1.0)
+        return ("uniform", low, high) if low <= high else None
+    if name in ("normal", "randn_like"):
+        mean, deviation = call.get("mean", 0.0), call.get("std", 1.0)
+        return ("normal", mean, deviation) if deviation >= 0 else None
+    if (
+        name in ("bernoulli", "native_dropout")
+        and 0 < call.p < 1
+        and call.get("train") is not False
+    ):
+        return name.removeprefix("native_"), call.p, 0.0
+    return None

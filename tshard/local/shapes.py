@@ -1,0 +1,146 @@
+"""Ops whose arguments give sizes of the whole, which a rank must turn into sizes of its shard."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from tshard.local.site import Function, Site, local
+from tshard.propagation.call import leaves
+from tshard.propagation.rules.networks import MEAN
+from tshard.propagation.rules.reductions import ELEMENTWISE_LOSSES, reduced_dims
+
+
+@local("_unsafe_view squeeze view")
+def view(site: Site) -> Function | None:
+    """A shard may have dims of size 1 that the whole has not, so `squeeze` names its result."""
+    if site.call.get("dtype") is not None or site.is_empty:
+        return None
+    shape = site.shape(site.outputs[0])
+    return lambda shard, *_: shard.view(shape)
+
+
+@local("expand new_empty new_full new_ones new_zeros")
+def sized(site: Site) -> Function | None:
+    return None if site.is_empty else site.with_arguments(size=site.shape(site.outputs[0]))
+
+
+@local("new_empty_strided")
+def strided(site: Site) -> Function:
+    spec = site.outputs[0]
+    return site.with_arguments(size=site.shape(spec), stride=spec.local_strides(site.here))
+
+
+@local("diagonal_backward select_backward slice_backward unfold_backward")
+def input_sized(site: Site) -> Function | None:
+    return None if site.is_empty else site.with_arguments(input_sizes=site.shape(site.outputs[0]))
+
+
+@local(
+    " ".join(
+        f"{name}_backward"
+        for mode in ("nearest{}d", "linear{}d", "bilinear{}d", "trilinear{}d", "bicubic{}d")
+        for n in (1, 2, 3)
+        for name in ("upsample_" + mode.format(n), f"_upsample_{mode.format(n)}_aa")
+    )
+)
+@local(" ".join(f"_upsample_nearest_exact{n}d_backward" for n in (1, 2, 3)))
+@local("_upsample_lanczos2d_aa_backward")
+def upsample_backward(site: Site) -> Function | None:
+    return None if site.is_empty else site.with_arguments(input_size=site.shape(site.outputs[0]))
+
+
+@local("slice")
+def slice_(site: Site) -> Function | None:
+    call, source = site.call, site.inputs[0]
+    dim = call.dim % source.ndim
+    if not source.axes_of(dim) or site.is_empty:
+        return None
+    size, held = source.shape[dim], site.shape(source)[dim]
+    start = slice(call.start, call.end).indices(size)[0] * held // size
+    length = site.shape(site.outputs[0])[dim]
+    return lambda shard, *_, **__: shard.narrow(dim, start, length)
+
+
+@local("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def split(site: Site) -> Function:
+    dim = site.call.dim
+    sizes = [site.shape(spec)[dim] for spec in site.outputs]
+    return lambda shard, *_, **__: shard.split_with_sizes(sizes, dim)
+
+
+@local("convolution convolution_backward")
+def convolution(site: Site) -> Function:
+    call, source, weight = site.call, site.input("input"), site.input("weight")
+    changes: dict[str, Any] = {}
+    if call.groups > 1:
+        changes["groups"] = call.groups * site.shape(source)[1] // source.shape[1]
+    is_forward = call.schema.name == "convolution"
+    if not is_forward and call.bias_sizes:
+        changes["bias_sizes"] = [site.shape(site.input("grad_output"))[1]]
+    if not site.is_empty:
+        return site.with_arguments(**changes)
+    space = [1] * (weight.ndim - 2)
+
+    def without_channels(first: Tensor, second: Tensor, bias: Any, *args: Any) -> Any:
+        """The bias, and its gradient, do not depend on the channels that this rank lacks."""
+        blank = site.skip(first)
+        if is_forward:
+            return blank if bias is None else blank + bias.view(len(bias), *space)
+        summed = [0, *range(2, first.ndim)]
+        return *blank[:2], first.sum(summed) if blank[2] is not None else None
+
+    return without_channels
+
+
+@local("native_group_norm native_group_norm_backward")
+def group_norm(site: Site) -> Function | None:
+    if site.is_empty:
+        return None
+    call, (samples, channels, *_) = site.call, site.shape(site.input("input"))
+    return site.with_arguments(N=samples, C=channels, group=call.group * channels // call.C)
+
+
+def _scaled_by_share(site: Site, share: float) -> Function | None:
+    """A shard's mean, weighted by its share of the elements, is its term of the whole mean."""
+    if share == 1 or site.is_empty:
+        return None
+    op = site.op
+    return lambda *args, **kwargs: op(*args, **kwargs).mul_(share)
+
+
+@local("mean")
+def mean(site: Site) -> Function | None:
+    source = site.inputs[0]
+    dims = [dim for dim in reduced_dims(site.call) if source.axes_of(dim)]
+    return _scaled_by_share(site, math.prod(site.shape(source)[d] / source.shape[d] for d in dims))
+
+
+@local(ELEMENTWISE_LOSSES)
+@local("binary_cross_entropy_backward huber_loss_backward mse_loss_backward")
+@local("smooth_l1_loss_backward soft_margin_loss_backward")
+def mean_loss(site: Site) -> Function | None:
+    source = site.input("self")
+    if site.call.reduction != MEAN or source.numel == 0:
+        return None
+    return _scaled_by_share(site, math.prod(site.shape(source)) / source.numel)
+
+
+@local("_foreach_max _foreach_norm _foreach_powsum")
+def each_reduced(site: Site) -> Function | None:
+    """Some of these refuse empty tensors."""
+    held = [spec.numel == 0 or 0 not in site.shape(spec) for spec in site.inputs]
+    if all(held):
+        return None
+
+    def run(shards: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+        kept = [shard for shard, is_held in zip(shards, held, strict=True) if is_held]
+        results = leaves(site.op(kept, *args, **kwargs) if kept else [], Tensor)
+        return [
+            next(results) if is_held else site.blank(spec, shards[0])
+            for spec, is_held in zip(site.outputs, held, strict=True)
+        ]
+
+    return run

@@ -1,0 +1,136 @@
+"""A DeviceMesh as one of its ranks sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard import _torch
+from tshard.propagation.profiles import CPU, H100_NVLINK, CostProfile, Link, find_profile
+from tshard.propagation.spec import Coordinate
+from tshard.propagation.topology import Topology
+
+
+class Mesh(Topology):
+    """Adds this rank's coordinate, which is None outside the mesh, and process groups."""
+
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        super().__init__(tuple(device_mesh.shape))
+        self.device_mesh = device_mesh
+        self.device_type = device_mesh.device_type
+        self.names = tuple(device_mesh.mesh_dim_names or ())
+        self.ranks: tuple[int, ...] = tuple(device_mesh.mesh.flatten().tolist())
+        found = device_mesh.get_coordinate()
+        self.coordinate: Coordinate | None = None if found is None else tuple(found)
+        self.axes = tuple(range(self.ndim))
+        self.world = dist.group.WORLD
+        self.is_fake = dist.get_backend() == "fake"
+        self.generators_agree = False
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._chosen = find_profile(name) if (name := os.environ.get("TSHARD_PROFILE")) else None
+        if not self.is_fake:
+            card = [socket.gethostname(), self._chosen and asdict(self._chosen)]
+            _torch.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(card))
+
+    @property
+    def device(self) -> torch.device:
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        module = torch.get_device_module(self.device_type)
+        return torch.device(self.device_type, module.current_device())
+
+    def survey(self) -> tuple[CostProfile, Sequence[Hashable] | None]:
+        """Ask the store, which needs no collective. All ranks take the first one's profile."""
+        preset = CPU if self.device_type == "cpu" else H100_NVLINK
+        if self.is_fake:
+            per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 8))
+            return self._chosen or preset, [rank // per_host for rank in self.ranks]
+        keys = [f"tshard/rank/{rank}" for rank in self.ranks]
+        cards = [json.loads(card) for card in _torch.default_store().multi_get(keys)]
+        links = cards[0][1]
+        profile = CostProfile(**{k: Link(**v) for k, v in links.items()}) if links else preset
+        return profile, [host for host, _ in cards]
+
+    def group(self, axes: tuple[int, ...]) -> Any:
+        """The ranks that differ from this one only along `axes`, in row-major order."""
+        group = self._groups.get(axes)
+        if group is None:
+            assert self.coordinate is not None
+            index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
+            ranks = self.device_mesh.mesh[index].flatten().tolist()
+            own = self.device_mesh.get_group(axes[0])
+            fits = (g for g in (own, self.world) if dist.get_process_group_ranks(g) == ranks)
+            group = next(fits, None) or _torch.new_group_among(ranks, own, self.device_type)
+            self._groups[axes] = group
+        return group
+
+    def position(self, axes: tuple[int, ...]) -> int:
+        """This rank's place in `group(axes)`."""
+        assert self.coordinate is not None
+        position = 0
+        for axis in axes:
+            position = position * self.shape[axis] + self.coordinate[axis]
+        return position
+
+    def axes_within(self, other: Mesh) -> tuple[int, ...] | None:
+        """Which of the other mesh's axes this one's are, if it equals or is a slice of that."""
+        if self.device_type != other.device_type:
+            return None
+        if (self.shape, self.ranks) == (other.shape, other.ranks):
+            return self.axes
+        related = _torch.root_of(self.device_mesh) == _torch.root_of(other.device_mesh)
+        if not (related and self.names and set(self.names) <= set(other.names)):
+            return None
+        axes = tuple(other.names.index(name) for name in self.names)
+        return axes if list(axes) == sorted(axes) else None
+
+    def __deepcopy__(self, memo: Any) -> Mesh:
+        return self
+
+    def __repr__(self) -> str:
+        ranks = list(self.ranks) if self.size <= 8 else f"{self.ranks[0]}..{self.ranks[-1]}"
+        return f"{'x'.join(map(str, self.shape))} {self.device_type} mesh of ranks {ranks}"
+
+
+_meshes: dict[DeviceMesh, Mesh] = {}
+
+
+def mesh_of(device_mesh: DeviceMesh | None) -> Mesh:
+    """The one `Mesh` of a DeviceMesh; by default, of the one entered with `with`."""
+    if not isinstance(device_mesh, DeviceMesh):
+        if device_mesh is not None:
+            raise TypeError(f"expected a DeviceMesh, not {device_mesh!r}; see init_device_mesh")
+        device_mesh = _torch.current_mesh()
+    mesh = _meshes.get(device_mesh)
+    if mesh is not None and mesh.world is not dist.group.WORLD:
+        _meshes.clear()  # The process group was destroyed and made anew.
+        mesh = None
+    if mesh is None:
+        mesh = _meshes[device_mesh] = Mesh(device_mesh)
+    return mesh
+
+
+def mesh_like(device_type: str, shape: Sequence[int], ranks: Sequence[int], names: Any) -> Mesh:
+    """A mesh that was stored as plain values: one in use if that fits, or else a new one."""
+    wanted = (device_type, tuple(shape), tuple(ranks), tuple(names), dist.group.WORLD)
+    for mesh in _meshes.values():
+        if (mesh.device_type, mesh.shape, mesh.ranks, mesh.names, mesh.world) == wanted:
+            return mesh
+    grid = torch.tensor(ranks, device="cpu").view(*shape)
+    return mesh_of(DeviceMesh(device_type, grid, mesh_dim_names=tuple(names) or None))
+
+
+def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:
+    """A mesh of which all these are slices."""
+    for candidate in (*meshes, mesh_of(_torch.root_of(meshes[0].device_mesh))):
+        if all(mesh.axes_within(candidate) is not None for mesh in meshes):
+            return candidate
+    return None

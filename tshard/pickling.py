@@ -1,0 +1,60 @@
+"""Pickle and `torch.save`: each rank stores its own shard, as plain values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard.mesh import mesh_like
+from tshard.propagation.placements import Partial, Replicate, Shard
+from tshard.propagation.spec import Spec, dense_strides, stride_order
+from tshard.tensor import ShardedTensor, mesh_in, wrap
+from tshard.transfer import in_order
+from tshard.value import Value
+
+VERSION = 1
+_KINDS = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}
+
+
+def reduce(tensor: ShardedTensor) -> tuple[Any, ...]:
+    value = tensor._value.freshen()
+    spec, mesh = value.spec, mesh_in(value.spec)
+    fields = {
+        "mesh": (mesh.device_type, mesh.shape, mesh.ranks, mesh.names),
+        "coordinate": mesh.coordinate,
+        "shape": spec.shape,
+        "strides": dense_strides(spec.shape, stride_order(spec.strides)),
+        "placements": [(type(p).__name__, *vars(p).values()) for p in spec.placements],
+        "requires_grad": tensor.requires_grad,
+        "is_parameter": tensor._is_param,
+    }
+    return rebuild, (VERSION, value.local, fields)
+
+
+def rebuild(version: int, local: Tensor, fields: dict[str, Any]) -> ShardedTensor:
+    """Stored files name this function, so it must stay where it is."""
+    if version > VERSION:
+        raise ValueError(f"this tensor was saved in format {version}; upgrade tshard to load it")
+    mesh, saved_at = mesh_like(*fields["mesh"]), fields["coordinate"]
+    placements = [_KINDS[name](*values) for name, *values in fields["placements"]]
+    spec = Spec(mesh, fields["shape"], placements, local.dtype, fields["strides"])
+    here = mesh.coordinate
+    if here is not None:
+        axes = (*spec.shard_axes, *spec.partial_axes)
+        if saved_at is None or any(here[axis] != saved_at[axis] for axis in axes):
+            raise ValueError(
+                f"this is the shard of {spec} at mesh coordinate {saved_at}, not at {here}; let "
+                "each rank load the file that it saved, or use a checkpoint, which any rank can load"
+            )
+        local = in_order(local, spec.local_shape(here), spec.local_strides(here), spec.dtype)
+    value = Value(spec, local)
+    value.exposed = True  # `copy.copy` and shared storages leave the shard with other owners.
+    tensor = wrap(value).requires_grad_(fields["requires_grad"])
+    if fields["is_parameter"]:
+        tensor._is_param = True
+    return tensor
+
+
+torch.serialization.add_safe_globals([rebuild])
