@@ -13,6 +13,14 @@ INTERPRETED = tl.constexpr(interpreting())
 INF = tl.constexpr(float("inf"))
 
 
+def _interpreted_range(*bounds):
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
+
+
+# For loops with run-time bounds: Triton 3.6 cannot interpret those of `range` on NumPy 2.4.
+loop = _interpreted_range if interpreting() else tl.range
+
+
 def kernel(function):
     """Like triton.jit, but the values of `tl.int64` arguments never cause a recompile."""
     parameters = inspect.signature(function).parameters.values()

@@ -4,7 +4,16 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import kernel, load, multiple, offset, program, store, to_local
+from tshard.kernels.triton_common import (
+    kernel,
+    load,
+    loop,
+    multiple,
+    offset,
+    program,
+    store,
+    to_local,
+)
 
 
 @triton.jit
@@ -40,7 +49,7 @@ def lookup_backward(
     across = columns if VECTOR > 0 else columns * column_stride
     total = tl.zeros((1, COLUMNS), tl.float32)
     end = tl.load(bounds + row + 1)
-    for start in range(tl.load(bounds + row), end, TOKENS):
+    for start in loop(tl.load(bounds + row), end, TOKENS):
         places = (start + tl.arange(0, TOKENS))[:, None]
         token = tl.load(order + places, places < end, 0)
         down = multiple(offset(token, sizes, strides), VECTOR)

@@ -8,6 +8,7 @@ from tshard.kernels.triton_common import (
     INTERPRETED,
     kernel,
     load,
+    loop,
     multiple,
     offset,
     program,
@@ -51,7 +52,7 @@ def scattered_matmul(
     total = tl.zeros((SIDE, SIDE), tl.float32)
     left += depth[None, :] * a_k
     right += depth[:, None] * b_k
-    for start in range(0, k, DEPTH):
+    for start in loop(0, k, DEPTH):
         rest = tl.minimum(k - start, DEPTH).to(tl.int32)
         x = tl.load(left + start * a_k, depth[None, :] < multiple(rest, A_VECTOR), 0.0)
         y = tl.load(right + start * b_k, depth[:, None] < multiple(rest, B_K_VECTOR), 0.0)

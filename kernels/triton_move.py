@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import kernel, load, program, store
+from tshard.kernels.triton_common import kernel, load, loop, program, store
 
 
 @triton.jit
@@ -128,6 +128,6 @@ def move(
         write = tl.multiple_of(target_at.to(target.dtype), 16)
         _tile(read, write, box, start, scale, p, KIND, PARTS, DIMS, HUGE, TILE, VECTOR)
     else:
-        for at in range(start, tl.minimum(start + TILE, tl.load(box + 1)), TILE // 8):
+        for at in loop(start, tl.minimum(start + TILE, tl.load(box + 1)), TILE // 8):
             read, write = source_at.to(source.dtype), target_at.to(target.dtype)
             _tile(read, write, box, at, scale, p, KIND, PARTS, DIMS, HUGE, TILE // 8, 1)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import count, kernel, load, program, store
+from tshard.kernels.triton_common import count, kernel, load, loop, program, store
 from tshard.kernels.triton_rows import RANKS, at, columns_of, plane, row_sum, rows_of, tiles_of
 
 
@@ -12,7 +12,7 @@ from tshard.kernels.triton_rows import RANKS, at, columns_of, plane, row_sum, ro
 def _join(seen, mean, m2, size, centre, squares):
     """Chan's formula: the count, mean and M2 of two sets of values together."""
     gap = centre - mean
-    share = tl.div_rn(size, tl.maximum(seen + size, 1.0))
+    share = tl.div_rn(size, seen + size)
     return seen + size, mean + gap * share, m2 + squares + seen * share * gap * gap
 
 
@@ -28,7 +28,7 @@ def moments(
     m2 = tl.zeros_like(mean)
     seen = tl.zeros_like(mean)
     first, end = tiles_of(group, step, shape, TILE)
-    for tile in range(first, end):
+    for tile in loop(first, end):
         columns, is_column = columns_of(tile, shape, TILE)
         values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column)
         centre = tl.zeros_like(mean)
@@ -43,22 +43,28 @@ def moments(
 
 
 @triton.jit
+def _of_ranks(gathered, moment, start, ranks, rows, is_row, shape):
+    rank = (start + tl.arange(0, RANKS))[None, :]
+    return load(plane(gathered, 3 * rank + moment, rows, shape), is_row & (rank < ranks))
+
+
+@triton.jit
 def _merge(gathered, ranks, rows, is_row, shape):
     """The mean and the variance of the whole rows."""
     total = tl.zeros(rows.shape, tl.float32)
     mean = tl.zeros_like(total)
+    for start in loop(0, ranks, RANKS):
+        sizes = _of_ranks(gathered, 0, start, ranks, rows, is_row, shape)
+        total += row_sum(sizes)
+        mean += row_sum(sizes * _of_ranks(gathered, 1, start, ranks, rows, is_row, shape))
+    mean = tl.div_rn(mean, total)
     m2 = tl.zeros_like(total)
-    for start in range(0, ranks, RANKS):
-        rank = (start + tl.arange(0, RANKS))[None, :]
-        mask = is_row & (rank < ranks)
-        sizes = load(plane(gathered, 3 * rank, rows, shape), mask)
-        means = load(plane(gathered, 3 * rank + 1, rows, shape), mask)
-        squares = load(plane(gathered, 3 * rank + 2, rows, shape), mask)
-        size = row_sum(sizes)
-        centre = row_sum(tl.div_rn(sizes, tl.maximum(size, 1.0)) * means)
-        squares += sizes * (means - centre) * (means - centre)
-        total, mean, m2 = _join(total, mean, m2, size, centre, row_sum(squares))
-    return mean, tl.div_rn(m2, total)
+    for start in loop(0, ranks, RANKS):
+        sizes = _of_ranks(gathered, 0, start, ranks, rows, is_row, shape)
+        gaps = _of_ranks(gathered, 1, start, ranks, rows, is_row, shape) - mean
+        squares = _of_ranks(gathered, 2, start, ranks, rows, is_row, shape)
+        m2 += row_sum(squares + sizes * gaps * gaps)
+    return mean, m2 / total
 
 
 @kernel
@@ -100,7 +106,7 @@ def backward_stats(
     plain = tl.full((TILE.rows, 1), 0.0, tl.float32)
     weighted = tl.zeros_like(plain)
     first, end = tiles_of(group, step, shape, TILE)
-    for tile in range(first, end):
+    for tile in loop(first, end):
         columns, is_column = columns_of(tile, shape, TILE)
         mask = is_row & is_column
         g = load(grad + at(rows, columns, shape, strides[0], TILE), mask)
@@ -125,7 +131,7 @@ def backward(
     for_weight = tl.full((TILE.rows, TILE.columns), 0.0, tl.float32)
     for_bias = tl.zeros_like(for_weight)
     end = tl.minimum((part + 1) * blocks, tl.cdiv(count(shape[0], 1), TILE.rows))
-    for block in range(part * blocks, end):
+    for block in loop(part * blocks, end):
         rows, is_row = rows_of(block, shape, TILE)
         mask = is_row & is_column
         rstd = load(rstds + rows, is_row)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import INF, kernel, load, program, store, to_local
+from tshard.kernels.triton_common import INF, kernel, load, loop, program, store, to_local
 from tshard.kernels.triton_rows import RANKS, at, columns_of, plane, row_sum, rows_of, tiles_of
 
 
@@ -23,7 +23,7 @@ def row_stats(x, shape, strides, groups: tl.int64, step: tl.int64, stats, TILE: 
     largest = tl.full((TILE.rows, 1), -INF, tl.float32)
     total = tl.zeros_like(largest)
     first, end = tiles_of(group, step, shape, TILE)
-    for tile in range(first, end):
+    for tile in loop(first, end):
         columns, is_column = columns_of(tile, shape, TILE)
         values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column, -INF)
         largest, total = _absorb(largest, total, values, 1.0)
@@ -42,7 +42,7 @@ def finish(
     values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column)
     largest = tl.full((TILE.rows, 1), -INF, tl.float32)
     total = tl.zeros_like(largest)
-    for start in range(0, ranks, RANKS):
+    for start in loop(0, ranks, RANKS):
         rank = (start + tl.arange(0, RANKS))[None, :]
         maxima = load(plane(gathered, 2 * rank, rows, shape), is_row & (rank < ranks), -INF)
         sums = load(plane(gathered, 2 * rank + 1, rows, shape), is_row & (rank < ranks))
@@ -60,7 +60,7 @@ def backward_stats(
     rows, is_row = rows_of(program() // groups, shape, TILE)
     total = tl.full((TILE.rows, 1), 0.0, tl.float32)
     first, end = tiles_of(program() % groups, step, shape, TILE)
-    for tile in range(first, end):
+    for tile in loop(first, end):
         columns, is_column = columns_of(tile, shape, TILE)
         terms = load(grad + at(rows, columns, shape, strides[0], TILE), is_row & is_column)
         if not LOG:
