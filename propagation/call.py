@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 
+from tshard.propagation.meta import meta_kernel
 from tshard.propagation.rule import Dims, Rule
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
 
 _META = torch.device("meta")
+
+
+class InvalidCall(RuntimeError):
+    """The op's meta kernel refuses these arguments."""
 
 
 def leaves(tree: Any, kind: Any) -> Iterator[Any]:
@@ -85,10 +90,14 @@ class Call:
         args, kwargs = map_leaves(to_meta, (self.args, self.kwargs), Spec)
         if "device" in kwargs:
             kwargs |= {"device": _META, "pin_memory": None}
+        try:
+            tree = meta_kernel(self.op)(*args, **kwargs)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            raise InvalidCall(f"{self}: {error}") from error
         return map_leaves(
-            lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()),
-            self.op(*args, **kwargs),
-            torch.Tensor,
+            lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()), tree, torch.Tensor
         )
 
     @cached_property

@@ -24,7 +24,7 @@ class Factor(NamedTuple):
 
 
 def chunk(size: int, counts: Sequence[int], indices: Sequence[int]) -> tuple[int, int]:
-    """The start and length that are left after taking chunk `indices[i]` of `counts[i]`, in turn."""
+    """The start and length left after taking chunk `indices[i]` of `counts[i]`, in turn."""
     start = 0
     for count, index in zip(counts, indices, strict=True):
         block = (size + count - 1) // count

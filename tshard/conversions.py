@@ -146,7 +146,7 @@ def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
 
 
 def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
-    """Bring a gradient to its tensor's layout. On axes that do not shard, a sum may stay pending."""
+    """Bring a gradient to its tensor's layout. Where that replicates, a sum may stay pending."""
     gradient = _on_mesh(gradient, mesh_in(source))
     return redistribute(gradient, None, gradient_layout(source, spec_of(gradient)), dtype=dtype)
 

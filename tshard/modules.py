@@ -158,9 +158,10 @@ def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
             key = next((key for key, item in items.items() if isinstance(item, Tensor)), None)
         tensor = items.get(key)
         if not isinstance(tensor, Tensor):
+            present = [name for name, item in items.items() if isinstance(item, Tensor)]
             raise ValueError(
                 f"cannot pin {'a tensor' if key is None else repr(key)} to {describe(layout)}: "
-                f"the tensors here are {[k for k, item in items.items() if isinstance(item, Tensor)]}"
+                f"the tensors here are {present}"
             )
         if not isinstance(tensor, ShardedTensor):
             tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)

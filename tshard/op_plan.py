@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tshard import events, gradients, local
 from tshard.conversions import fit, lifted, packed
+from tshard.kernels.boxes import extent
 from tshard.mesh import Mesh, common_mesh
-from tshard.propagation.call import Call, leaves, map_leaves
+from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.placements import REPLICATE
 from tshard.propagation.propagate import Selection, select, stands_for_parameter, whole_part
 from tshard.propagation.registry import parts_of
@@ -87,14 +88,30 @@ def plan_op(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> O
             return ShardwisePlan(call, select(call, parts or [whole_part(call)], wanted))
     except NotImplementedError:  # There is no meta kernel.
         pass
-    except (RuntimeError, IndexError) as error:
-        # Gathering would only find the same fault, at a price.
-        raise type(error)(f"{error}\nThis was in {call}") from None
+    except InvalidCall:
+        _try_on_zeros(call, next(leaves(tensors, ShardedTensor)).device)
+        return ShardwisePlan(call, None)
     decomposed = decomposition(op)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if decomposed and any(spec.shard_axes for spec in specs) and not is_random:
         return _Decompose(call, decomposed)
     return ShardwisePlan(call, None)
+
+
+def _try_on_zeros(call: Call, device: torch.device) -> None:
+    """Raise torch's own error before communicating. Some meta kernels are just too strict."""
+
+    def zeros(spec: Spec) -> Tensor:
+        size = extent(spec.shape, spec.strides) if spec.numel else 0
+        memory = torch.zeros(size, dtype=spec.dtype, device=device if spec.ndim else "cpu")
+        return memory.as_strided(spec.shape, spec.strides)
+
+    args, kwargs = map_leaves(zeros, (call.args, call.kwargs), Spec)
+    try:
+        call.op(*args, **kwargs)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        error.args = (f"{error}\nThis was in {call}",)
+        raise error from None
 
 
 def _is_strided(tensor: Tensor) -> bool:
@@ -137,7 +154,7 @@ class _Decompose(OpPlan):
         self.fallback = ShardwisePlan(call, None)
         try:
             self.expected = call.results
-        except (NotImplementedError, RuntimeError):
+        except (NotImplementedError, InvalidCall):
             self.expected = ()
 
     def run(self, args: Args, kwargs: Kwargs, local_args: list[Any], local_kwargs: Kwargs) -> Any:

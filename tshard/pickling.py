@@ -46,7 +46,7 @@ def rebuild(version: int, local: Tensor, fields: dict[str, Any]) -> ShardedTenso
         if saved_at is None or any(here[axis] != saved_at[axis] for axis in axes):
             raise ValueError(
                 f"this is the shard of {spec} at mesh coordinate {saved_at}, not at {here}; let "
-                "each rank load the file that it saved, or use a checkpoint, which any rank can load"
+                "each rank load the file that it saved, or use a checkpoint"
             )
         local = in_order(local, spec.local_shape(here), spec.local_strides(here), spec.dtype)
     value = Value(spec, local)

@@ -88,7 +88,7 @@ class Exchange:
     def start(
         self, sources: Sequence[Tensor], may_read: bool = True, may_write: bool = False
     ) -> Callable[[], list[Tensor]]:
-        """Pack and start the collective. The flags say whether it may use a source as its buffer."""
+        """Pack and start the collective. The flags let it use a source as its buffer."""
         pack, first = self._pack(tuple([source.stride() for source in sources])), sources[0]
         may_use = may_write if self.kind is Collective.ALL_REDUCE else may_read
         if (

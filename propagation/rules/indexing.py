@@ -46,7 +46,7 @@ def index_write(call: Call) -> Rule | None:
 
 @rule("_index_put_impl _unsafe_index _unsafe_index_put index index_put")
 def index(call: Call) -> Rule | None:
-    """`x[indices]`, and assignment to it. What a mask selects depends on data, so it has no rule."""
+    """`x[indices]`, and assignment to it. A mask has no rule: what it selects depends on data."""
     source = call.self
     indices = {dim: spec for dim, spec in enumerate(call.indices) if spec is not None}
     if not indices or any(spec.dtype in (torch.bool, torch.uint8) for spec in indices.values()):

@@ -46,6 +46,8 @@ def grouped_product(call: Call) -> Rule | None:
     if call.bias is not None or (left.ndim, right.ndim) == (3, 2):
         return None
     unit = 16 // left.dtype.itemsize  # The kernels need rows of whole 16-byte vectors.
+    if right.shape[-1] % unit:  # The result would have padded rows.
+        return None
     m, k, n = (
         (name, unit) if size % unit == 0 else ""
         for name, size in zip("mkn", (*left.shape[-2:], right.shape[-1]), strict=True)

@@ -43,6 +43,9 @@ class Deferred(ABC):
     @abstractmethod
     def __call__(self) -> Tensor: ...
 
+    def stride(self) -> None:
+        """Not the strides that any plan expects, which takes dispatch off its hot path."""
+
 
 class Site:
     def __init__(self, call: Call, selection: Selection, mesh: Mesh, here: Coordinate) -> None:

@@ -1,0 +1,27 @@
+"""The shape, strides and dtype of an op's results. Torch's meta kernels know, with few gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tshard.propagation.schemas import Op, schema_of
+
+
+def meta_kernel(op: Op) -> Callable[..., Any]:
+    return _OWN.get(schema_of(op).name, op)
+
+
+def _grouped_mm(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """Torch's takes only bf16, although the real kernels take other floats too."""
+    if left.dtype != right.dtype or left.shape[-1] != right.shape[-2]:
+        raise RuntimeError("the operands' dtypes or inner sizes differ")
+    groups = [len(offs)] if left.ndim == right.ndim == 2 else []
+    return left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype)
+
+
+_OWN: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm}
