@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import torch
-
 from tshard.propagation.call import Call
 from tshard.propagation.rule import Part, Rule
-from tshard.propagation.schemas import Op, OpPacket, functional_form, schema_of
+from tshard.propagation.schemas import CustomOp, Op, OpPacket, functional_form, schema_of
 
 # None means that this particular call has no rule, and is decomposed or gathered.
 RuleFunction = Callable[[Call], Rule | Sequence[Part] | None]
@@ -41,7 +39,7 @@ def family(has_member: Callable[[Op], bool]) -> Callable[[_F], _F]:
     return register
 
 
-def register_rule(op: Op | OpPacket | torch.library.CustomOpDef) -> Callable[[_F], _F]:
+def register_rule(op: Op | OpPacket | CustomOp) -> Callable[[_F], _F]:
     """Decorate a function from a `Call` to a `Rule` to make it the rule of `op`."""
     overloads = overloads_of(op)
 
@@ -54,8 +52,8 @@ def register_rule(op: Op | OpPacket | torch.library.CustomOpDef) -> Callable[[_F
     return register
 
 
-def overloads_of(op: Op | OpPacket | torch.library.CustomOpDef) -> list[Op]:
-    if isinstance(op, torch.library.CustomOpDef):
+def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
+    if isinstance(op, CustomOp):
         return [op._opoverload]
     if isinstance(op, OpPacket):
         return [getattr(op, name) for name in op.overloads()]

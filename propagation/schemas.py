@@ -7,10 +7,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._library.custom_ops import CustomOpDef as CustomOp
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 
-__all__ = ["Op", "OpPacket", "Schema", "composite_kernel", "decomposition", "schema_of"]
+__all__ = ["CustomOp", "Op", "OpPacket", "Schema", "composite_kernel", "decomposition", "schema_of"]
 
 # Writes and aliases that the schemas leave out.
 _HIDDEN_WRITES = dict.fromkeys(

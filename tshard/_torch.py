@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ all_gather_into, reduce_scatter_into, all_to_all_into = (
 
 def kernel_of(op: Op) -> Callable[..., Any]:
     """The op without its Python wrapper."""
-    return op._op  # type: ignore[no-any-return]
+    return op._op
 
 
 def allow_in_foreach(cls: type[Tensor]) -> None:
@@ -38,7 +39,7 @@ def allow_in_foreach(cls: type[Tensor]) -> None:
     from torch.utils import _foreach_utils
 
     for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
-        types.append(cls)  # type: ignore[arg-type]
+        types.append(cls)
 
 
 def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
@@ -71,7 +72,7 @@ def current_mesh() -> DeviceMesh:
     return _mesh_resources.get_current_mesh()
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     return c10d._get_default_store()
 
 
@@ -81,7 +82,7 @@ def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) 
     `new_group` sorts the ranks, and names the group by how many the caller has made before.
     """
     world = c10d._get_default_group()
-    name = "tshard-" + device + "-" + c10d.hashlib.sha1(repr(list(ranks)).encode()).hexdigest()  # type: ignore[attr-defined]
+    name = "tshard-" + device + "-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
     for group, known in c10d._world.pg_names.items():
         if known == name:
             return group

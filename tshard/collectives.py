@@ -46,7 +46,7 @@ def all_reduce(buffer: Tensor, mesh: Mesh, axes: Axes, steps: tuple[Step, ...] =
     if events.observers:
         ranks = mesh.count(axes)
         _announce("all_reduce", mesh, axes, 2 * buffer.nbytes * (ranks - 1) // ranks, steps)
-    return DONE if _is_dry(buffer) else mesh.group(axes).allreduce([buffer])  # type: ignore[no-any-return]
+    return DONE if _is_dry(buffer) else mesh.group(axes).allreduce([buffer])
 
 
 def all_gather(

@@ -66,7 +66,7 @@ def redistribute(
     if checking.enabled:
         checking.before(f"redistribute to {target}", [tensor], mesh)
     if _tracks(tensor):
-        return _Redistribute.apply(tensor, target, async_op, backward_dtype)  # type: ignore[no-any-return]
+        return _Redistribute.apply(tensor, target, async_op, backward_dtype)  # type: ignore[no-any-return, no-untyped-call]
     return wrap(moved(tensor._value, target, async_op))
 
 
@@ -129,7 +129,7 @@ def _as_sharded(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
     if isinstance(gradient, ShardedTensor):
         return gradient
     spec = Spec(mesh, gradient.shape, None, gradient.dtype)
-    return _FromLocal.apply(gradient, spec, None)  # type: ignore[no-any-return]
+    return _FromLocal.apply(gradient, spec, None)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
@@ -142,7 +142,7 @@ def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
     kept = spec.replicated([axis for axis in range(spec.mesh.ndim) if axis not in axes])
     narrow = kept.replace(mesh=mesh, placements=[kept.placements[axis] for axis in axes])
     local = to_local(redistribute(gradient, None, kept.placements))
-    return _FromLocal.apply(local, packed(narrow), None)  # type: ignore[no-any-return]
+    return _FromLocal.apply(local, packed(narrow), None)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
@@ -175,7 +175,7 @@ class _Redistribute(Function):
 
 def to_local(tensor: ShardedTensor, grad_placements: Any = None) -> Tensor:
     if _tracks(tensor):
-        return _ToLocal.apply(tensor, grad_placements)  # type: ignore[no-any-return]
+        return _ToLocal.apply(tensor, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
     return _lend(tensor._value)
 
 
@@ -237,7 +237,7 @@ class _FromLocal(Function):
 
 def _join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
     if _tracks(local):
-        return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return]
+        return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
     value = Value(spec, fit(local.detach(), spec))
     value.exposed = True
     return wrap(value)

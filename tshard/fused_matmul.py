@@ -34,7 +34,7 @@ def matmul(
         raise TypeError("matmul needs a ShardedTensor among its operands to give it placements")
     exchange = None if placements is None else _fused_exchange(a, b, bias, placements)
     if exchange is not None:
-        return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return]
+        return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return, no-untyped-call]
     product: Any = a @ b if bias is None else a @ b + bias
     return product if placements is None else product.redistribute(None, placements)  # type: ignore[no-any-return]
 

@@ -30,7 +30,7 @@ _open_bucket: tuple[int, weakref.ref[_Bucket]] | None = None
 _in_flight: deque[Value] = deque()
 
 
-@unserializable_hook
+@unserializable_hook  # type: ignore[untyped-decorator]
 def _make_plain(gradient: Tensor | None) -> Tensor | None:
     if not isinstance(gradient, ShardedTensor):
         return None
@@ -54,7 +54,7 @@ def watch_leaf(tensor: ShardedTensor) -> None:
         return
     # Only a tensor that requires a gradient takes a hook, but a frozen one may be thawed.
     required, tensor.requires_grad = tensor.requires_grad, True
-    tensor.register_post_accumulate_grad_hook(_lay_out_gradient)
+    tensor.register_post_accumulate_grad_hook(_lay_out_gradient)  # type: ignore[no-untyped-call]
     tensor.requires_grad, tensor._has_gradient_hook = required, True
 
 

@@ -18,14 +18,15 @@ from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.placements import REPLICATE
 from tshard.propagation.propagate import Selection, select, stands_for_parameter, whole_part
 from tshard.propagation.registry import parts_of
-from tshard.propagation.rules.pointwise import is_random_fill
+from tshard.propagation.rules.pointwise import is_pointwise, is_random_fill
 from tshard.propagation.schemas import Op, decomposition, schema_of
 from tshard.propagation.spec import Spec
 from tshard.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
 from tshard.transfer import move, transfer_of
-from tshard.value import Value, settle
+from tshard.value import Value, is_dense, settle
 
 WARNING_BYTES = 16 << 20
+_TAKE_GAPS = ("addmm", "baddbmm", "bmm", "cat", "mm", "stack")
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -194,7 +195,8 @@ def wrap_whole(tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Tensor
 
 
 def _slots(call: Call) -> Iterator[Slot]:
-    for place, argument in (*enumerate(call.args), *call.kwargs.items()):
+    arguments: dict[int | str, Any] = {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
+    for place, argument in arguments.items():
         if isinstance(argument, Spec):
             yield place, None
         elif isinstance(argument, (list, tuple)):
@@ -234,6 +236,9 @@ class ShardwisePlan(OpPlan):
         if self.settles:
             return
         self.local_op = local.function_for(call, selection)
+        # A narrowed view has gaps, and some kernels count on their absence from the whole.
+        takes_gaps = is_pointwise(call.op) or call.schema.name in _TAKE_GAPS
+        self.needs_dense = {i for i in self.moved if not takes_gaps and is_dense(call.operands[i])}
         here = self.mesh.coordinate
         self.outputs = selection.output_specs if selection else ()
         if self.moved or selection is None or here is None or len(self.outputs) != 1:
@@ -313,8 +318,9 @@ class ShardwisePlan(OpPlan):
         shards = [_fetch(slots[i], local_args, local_kwargs) for i in moving]
         # Lazy flags would be lost on the wire. Only plain tensors can have them.
         shards = [shard.resolve_conj() if shard.is_conj() else shard for shard in shards]
-        borrow = not (self.call.written and self.slots[0][1] is not None)  # Fused ops need dense.
-        for (i, value), shard in zip(moving.items(), transfer(shards, borrow), strict=True):
+        for (i, value), shard in zip(moving.items(), transfer(shards, borrow=True), strict=True):
+            if i in self.needs_dense:
+                shard = fit(shard, self.targets[i])
             _store(slots[i], local_args, local_kwargs, shard)
             if value:
                 value.scattered = self.targets[i], (value.root or value).version, shard

@@ -21,7 +21,8 @@ from tshard.tensor import ShardedTensor, become, mesh_in, spec_of, wrap, wrap_al
 from tshard.value import Value, is_dense, settled
 
 aten = torch.ops.aten
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _by_name: dict[str, Handler] = {}
 

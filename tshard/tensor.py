@@ -104,14 +104,14 @@ class ShardedTensor(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so one rank may print alone."""
         value = self._value
         local = "<in flight>" if value.pending else repr(value.local)
         notes = ", requires_grad=True" * self.requires_grad
         return f"ShardedTensor({spec_of(self)} on a {value.spec.mesh}{notes}, local={local})"
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return super().data
 
@@ -136,7 +136,7 @@ class ShardedTensor(Tensor):
         self._is_marked_parameter = flag
         gradients.watch_leaf(self)
 
-    def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor:
         super().requires_grad_(requires_grad)
         if requires_grad:
             gradients.watch_leaf(self)
@@ -147,7 +147,7 @@ class ShardedTensor(Tensor):
             raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         if self._is_param:
-            twin._is_param = True  # type: ignore[attr-defined]
+            twin._is_param = True
         elif self.grad is not None:
             twin.grad = copy.deepcopy(self.grad, memo)
         extras = {name: item for name, item in vars(self).items() if name not in _OWN_ATTRIBUTES}
@@ -168,7 +168,7 @@ def wrap(value: Value) -> ShardedTensor:
         value.local.device,
     )  # fmt: skip
     tensor._value = value
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def wrap_alias(value: Value, base: Tensor) -> ShardedTensor:
@@ -198,5 +198,5 @@ def mesh_in(spec: Spec) -> Mesh:
 # These modules build on the class, and its methods call them.
 from tshard import conversions, dispatch, gradients, pickling  # noqa: E402
 
-ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[method-assign,assignment,arg-type]
+ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]
 _torch.allow_in_foreach(ShardedTensor)

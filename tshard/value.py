@@ -132,8 +132,8 @@ class Mirror:
         ):
             source.local.copy_(values)
         else:
-            flags = (spec.replace(dtype=torch.bool) for spec in (self.spec, source.spec))
-            _assign_where(source.local, move(self._covered(written.local), *flags), values)
+            here, there = (spec.replace(dtype=torch.bool) for spec in (self.spec, source.spec))
+            _assign_where(source.local, move(self._covered(written.local), here, there), values)
         if self.version == self.root.version - 1 and not overlaps:
             self.version = self.root.version
 

@@ -16,8 +16,10 @@ from tshard.propagation.schemas import Op, schema_of
 
 def is_pointwise_foreach(op: Op) -> bool:
     name = schema_of(op).name
-    packet = name.startswith("_foreach_") and getattr(torch.ops.aten, name[9:], None)
-    return bool(packet) and any(is_pointwise(getattr(packet, x)) for x in packet.overloads())
+    packet = getattr(torch.ops.aten, name.removeprefix("_foreach_"), None)
+    if packet is None or not name.startswith("_foreach_"):
+        return False
+    return any(is_pointwise(getattr(packet, overload)) for overload in packet.overloads())
 
 
 @family(is_pointwise_foreach)

@@ -44,7 +44,7 @@ def layer_norm_backward(site: Site) -> Function | None:
 
     def run(gradient: Tensor, shard: Tensor, shape: Any, *rest: Any) -> Any:
         mean, rstd, weight = rest[:3] if centred else (None, *rest[:2])
-        operands = (gradient, shard, ndims, mean, rstd, weight)
+        operands: Any = (gradient, shard, ndims, mean, rstd, weight)
         sums = site.stack(norms.backward_stats(*operands)).sum(0) if mask[0] else None
         return norms.backward(*operands, sums, count, mask)[: 2 + centred]
 
@@ -105,7 +105,7 @@ def lookup_backward(site: Site) -> Function | None:
 
 def _class_weights(site: Site, target: Tensor, weight: Tensor | None, like: Tensor) -> Tensor:
     """What each sample counts for: nothing if it is ignored."""
-    counted = target != site.call.ignore_index
+    counted: Tensor = target != site.call.ignore_index
     dtype = backend.compute_dtype(like.dtype)
     if weight is None:
         return counted.to(dtype)

@@ -71,7 +71,7 @@ def variance(site: Site) -> Function | None:
     correction = call.get("unbiased", 1) if call.get("correction") is None else call.correction
     freedom = max(math.prod(site.inputs[0].shape[dim] for dim in dims) - correction, 0)
 
-    def run(shard: Tensor, *_: Any, **__: Any) -> Any:
+    def run(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
         _, mean, squares = norms.merge(site.stack(norms.moments(shard, dims)))
         spread = squares / freedom
         result = _as_result(site, spread.sqrt() if call.schema.name.startswith("std") else spread)

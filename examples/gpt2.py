@@ -1,0 +1,125 @@
+"""Shard an unmodified GPT-2, generate text, fine-tune it, and compare with one process.
+
+torchrun --standalone --nproc-per-node 2 examples/gpt2.py [--random]
+"""
+
+import argparse
+import copy
+import os
+import sys
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import tshard
+from tshard import Shard
+
+MODEL = "openai-community/gpt2"
+PROMPT = "The best way to share work between two computers is"
+TEXT = "A sharded tensor gives the same answer as one device, whatever its placements may be."
+
+# GPT-2 stores its weights as [in, out], with query, key and value side by side in c_attn.
+PLAN = {
+    "*.wte.weight": Shard(0),
+    "*.c_attn.weight": Shard(1, groups=3),
+    "*.c_attn.bias": Shard(0, groups=3),
+    "*.c_fc.weight": Shard(1),
+    "*.c_fc.bias": Shard(0),
+    "*.c_proj.weight": Shard(0),
+}
+
+
+def say(text):
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def download():
+    """The model and its tokenizer, or None unless every rank has them."""
+    try:
+        found = (
+            transformers.GPT2LMHeadModel.from_pretrained(MODEL),
+            transformers.AutoTokenizer.from_pretrained(MODEL),
+        )
+    except Exception as error:  # The hub's client raises its own kinds for network faults.
+        say(f"Cannot download {MODEL} ({type(error).__name__}).")
+        found = None
+    successes = [None] * dist.get_world_size()
+    dist.all_gather_object(successes, found is not None)
+    return found if all(successes) else None
+
+
+def load(random):
+    """The model, and functions from text to token ids and back."""
+    if found := (not random and download()):
+        model, tokenizer = found
+        return model, tokenizer.encode, tokenizer.decode
+    say("Using a small random GPT-2, whose text is gibberish.")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "n_embd": 128, "n_head": 4, "n_layer": 2, "n_positions": 128}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config), lambda text: list(text.encode()), bytes
+
+
+def generate(model, prompt):
+    mask = torch.ones_like(prompt)
+    options = {"do_sample": False, "max_new_tokens": 20, "pad_token_id": 0}
+    return model.generate(prompt, attention_mask=mask, **options)[0].tolist()
+
+
+def fine_tune(model, tokens, steps=3):
+    """The losses, and the collectives of the last step."""
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5), []
+    for _ in range(steps):
+        with tshard.explain() as report:
+            loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, Counter(entry.collective for entry in report.collectives)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--random", action="store_true", help="download nothing")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    mesh = tshard.init_device_mesh(device, (dist.get_world_size(),))
+
+    single, encode, decode = load(options.random)
+    single.eval()  # Without dropout, so that the losses compare on any device.
+    sharded = tshard.shard_module(copy.deepcopy(single), mesh, PLAN)
+    single.to(device)
+    prompt, text = (torch.tensor([encode(words)], device=device) for words in (PROMPT, TEXT))
+
+    whole = sum(p.nbytes for p in single.parameters())
+    held = sum(p.to_local().nbytes for p in sharded.parameters())
+    say(f"{mesh.size()} ranks on {device}")
+    say(f"Parameters per rank: {held / 2**20:.1f} of {whole / 2**20:.1f} MiB ({held / whole:.1%})")
+
+    tokens = generate(sharded, prompt)
+    same_tokens = tokens == generate(single, prompt)
+    say(f"Generated: {decode(tokens)!r}")
+    say(f"Greedy tokens equal one process's: {same_tokens}")
+
+    losses, collectives = fine_tune(sharded, text)
+    expected, _ = fine_tune(single, text)
+    gap = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
+    say(f"Losses: {', '.join(f'{loss:.4f}' for loss in losses)}")
+    say(f"Largest difference from one process: {gap:.1e}")
+    say(f"Collectives per step: {', '.join(f'{n} {name}' for name, n in collectives.items())}")
+    dist.destroy_process_group()
+    return 0 if same_tokens and gap < 1e-2 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
