@@ -86,10 +86,10 @@ class Site:
 
         return run
 
-    def stack(self, statistics: Tensor) -> Tensor:
-        """The statistics of all ranks that share these rows, along a new first dim."""
+    def stack(self, statistics: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
+        """The statistics of all ranks that share these rows, or `axes`, along a new first dim."""
         events.cause = self
-        return collectives.stack_of(statistics, self.mesh, self.exchange_axes)
+        return collectives.stack_of(statistics, self.mesh, axes or self.exchange_axes)
 
     def blank(self, spec: Spec, like: Tensor, device: Any = None) -> Tensor:
         """What an empty shard contributes to a result: nothing, or a reduction's identity."""
@@ -129,7 +129,11 @@ def function_for(call: Call, selection: Selection | None) -> Function:
         return _from_outside(call, mesh)
     if selection is None:
         return _torch.kernel_of(call.op)
-    site = Site(call, selection, mesh, mesh.coordinate)
+    return function_at(Site(call, selection, mesh, mesh.coordinate))
+
+
+def function_at(site: Site) -> Function:
+    call = site.call
     builder = _builders.get("random_fill" if is_random_fill(call.op) else call.schema.name)
     function = builder and builder(site)
     if function:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import collectives, events
 from tshard.kernels import norms, softmax
 from tshard.kernels.boxes import to_global
 from tshard.local.site import Function, Site, local
@@ -166,7 +165,6 @@ def unscale(site: Site) -> Function:
 
     def run(shards: list[Tensor], found: Tensor, *args: Any) -> None:
         site.op(shards, found, *args)
-        events.cause = site
-        found.copy_(collectives.stack_of(found, site.mesh, site.mesh.axes).amax(0))
+        found.copy_(site.stack(found, site.mesh.axes).amax(0))
 
     return run
