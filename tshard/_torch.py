@@ -17,6 +17,8 @@ from tshard.propagation.schemas import Op
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 backward_pass_id = torch._C._current_graph_task_id
+running_node = torch._C._current_autograd_node
+profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
 
 # Newer versions renamed these methods.
 all_gather_into, reduce_scatter_into, all_to_all_into = (

@@ -7,12 +7,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tshard.propagation.call import Call
+from tshard.propagation.placements import describe
 from tshard.propagation.steps import Step
 from tshard.propagation.topology import Topology
+
+T = TypeVar("T")
 
 
 class Traffic(NamedTuple):
@@ -27,6 +31,8 @@ class Traffic(NamedTuple):
 
 
 observers: list[Callable[[Traffic], None]] = []
+# Each is told "gather" or "decomposition" whenever an op runs without a rule.
+fallback_observers: list[Callable[[str, Call], None]] = []
 
 # Why the next collective runs: the `OpPlan` of an op, or a few words.
 cause: Any = None
@@ -42,6 +48,27 @@ def watch() -> Iterator[list[Traffic]]:
         yield seen
     finally:
         observers.remove(observer)
+
+
+def announce_fallback(kind: str, call: Call) -> None:
+    for observer in fallback_observers:
+        observer(kind, call)
+
+
+def in_profiler(steps: tuple[Step, ...], start: Callable[[], Callable[[], T]]) -> Callable[[], T]:
+    """Start a collective, naming both that and the wait for it in torch.profiler."""
+    first = steps[0]
+    name = f"tshard::{first.collective} {first.source} -> {describe(first.target.placements)}"
+    if len(steps) > 1:
+        name += f" and {len(steps) - 1} more"
+    with torch.profiler.record_function(name):
+        finish = start()
+
+    def wait() -> T:
+        with torch.profiler.record_function(f"{name} (wait)"):
+            return finish()
+
+    return wait
 
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))

@@ -162,6 +162,8 @@ class _Decompose(OpPlan):
         result = self.function(*args, **kwargs)
         if result is NotImplemented:  # The decomposition declines these arguments.
             return self.fallback.run(args, kwargs, local_args, local_kwargs)
+        if events.fallback_observers:
+            events.announce_fallback("decomposition", self.call)
         if any(self.call.schema.returned):
             return result
         taken = {t._value.root or t._value for t in leaves((args, kwargs), ShardedTensor)}
@@ -304,6 +306,8 @@ class ShardwisePlan(OpPlan):
         operands, slots = self.call.operands, self.slots
         if self.selection is None:
             self._warn_of_gather()
+            if events.fallback_observers:
+                events.announce_fallback("gather", self.call)
         moving: dict[int, Value | None] = {}
         for i in self.moved:
             value = _fetch(slots[i], args, kwargs)._value if operands[i].partial_axes else None

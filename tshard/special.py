@@ -89,6 +89,7 @@ def _as_strided(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
             "cover; call contiguous() or clone() first, or use the tensor that it is a view of"
         )
     whole = value if spec.is_replicated and value.local.stride() == spec.strides else None
+    events.cause = "as_strided"
     whole = whole or value.mirrored(spec.replicated())
     local = whole.local
     if mesh_in(spec).coordinate is not None:

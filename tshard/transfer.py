@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tshard import collectives
+from tshard import _torch, collectives, events
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Reduce
 from tshard.mesh import Mesh
@@ -103,8 +103,10 @@ class Exchange:
             pack(sources, [sent])
         return self.send(sent)
 
-    def send(self, sent: Tensor) -> Callable[[], list[Tensor]]:
+    def send(self, sent: Tensor, is_named: bool = False) -> Callable[[], list[Tensor]]:
         """Start the collective on a packed buffer. The function returned waits for the targets."""
+        if _torch.profiler._is_profiler_enabled and not is_named:
+            return events.in_profiler(self.steps, partial(self.send, sent, True))
         where, reduced = (self.mesh, self.axes, self.steps), False
         if self.kind is Collective.ALL_REDUCE:
             received, reduced = sent, True

@@ -204,5 +204,6 @@ def settle(requests: Iterable[tuple[Value, tuple[int, ...]]]) -> None:
 def settled(value: Value) -> Value:
     """The same value, with nothing pending."""
     if value.freshen().spec.partial_axes:
+        events.cause = "settling a pending reduction before it is aliased"
         settle([(value, value.spec.partial_axes)])
     return value.freshen()
