@@ -38,7 +38,7 @@ def lookup(table: Tensor, indices: Tensor, spans: Sequence[Span]) -> Tensor:
         )  # fmt: skip
     else:
         out = _lookup_twin(table, indices, spans)
-    backend.note("embedding.lookup", triton, [indices, out], [out])
+    _note("embedding.lookup", triton, indices, spans, out, out)
     return out
 
 
@@ -47,10 +47,22 @@ def _lookup_twin(table: Tensor, indices: Tensor, spans: Sequence[Span]) -> Tenso
         # Selecting element 1 of 1 asserts on the device, and the host need not wait for it.
         outside = ((indices < 0) | (indices >= global_size(spans))).any()
         indices.new_zeros(1).index_select(0, outside.long().view(1))
-    if len(table) == 0:
+    if table.numel() == 0:
         return table.new_zeros((*indices.shape, table.shape[1]))
     local, held = to_local(indices, spans)
-    return torch.embedding(table, local).masked_fill_(~held.unsqueeze(-1), 0)
+    out = torch.embedding(table, local).contiguous()
+    # Multiplying the bytes is several times faster than masked_fill_, and clears NaN too.
+    out.view(torch.uint8).mul_(held.unsqueeze(-1).to(torch.uint8))
+    return out
+
+
+def _note(
+    name: str, triton: bool, indices: Tensor, spans: Sequence[Span], tokens: Tensor, out: Tensor
+) -> None:
+    """Only the tokens whose rows are here get read. Count their share for uniform indices."""
+    if backend.recordings:
+        read = tokens.nbytes * local_size(spans) // max(global_size(spans), 1)
+        backend.note_bytes(name, triton, indices.nbytes + read, out.nbytes)
 
 
 def lookup_backward(
@@ -85,5 +97,5 @@ def lookup_backward(
         wide = grad.to(backend.compute_dtype(grad.dtype))
         out = torch.ops.aten.embedding_dense_backward(wide, local, rows + 1, rows, False)
         out = out[:rows].to(grad.dtype)
-    backend.note("embedding.lookup_backward", triton, [indices, grad], [out])
+    _note("embedding.lookup_backward", triton, indices, spans, grad, out)
     return out

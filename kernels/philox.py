@@ -109,8 +109,8 @@ def fill(
         return
     span = b
     if kind == "uniform":  # Torch rounds the bounds, and their difference, to the dtype.
-        bounds = torch.tensor([a, b], dtype=out.dtype, device="cpu")
-        (a, b), span = bounds.tolist(), bounds.diff().item()
+        a, b = _rounded(a, out.dtype), _rounded(b, out.dtype)
+        span = _rounded(b - a, out.dtype)
     if triton := backend.use_triton(out):
         shard = _Shard.of(out, spans_per_dim, whole_strides)
         shard.launch("philox.fill", stream, float(a), float(b), float(span), KIND=kind)

@@ -56,11 +56,16 @@ def _check(sample: Sample, dtype: torch.dtype) -> tuple[bool, str]:
 
 
 def samples(
-    device: torch.device | str, dtype: torch.dtype, tokens: int, width: int, ranks: int = 2
+    device: torch.device | str,
+    dtype: torch.dtype,
+    tokens: int,
+    width: int,
+    ranks: int = 2,
+    features: int = 32,
 ) -> dict[str, Sample]:
     """A call of each kernel, as one of `ranks` makes it for a [tokens, width] shard.
 
-    The compile tests and the benchmarks use these too, at their own sizes.
+    The matmul's product has `features` columns. The compile tests and the benchmarks use these too.
     """
     generator = torch.Generator(device).manual_seed(0)
 
@@ -87,7 +92,7 @@ def samples(
     pack = Copy([Box((ranks, tokens, block), 0, (block, width, 1), 0, (tokens * block, block, 1))])
     size = tokens * block
     add = Reduce([Box((size,), 0, (1,), 0, (1,), parts=tuple(range(0, ranks * size, size)))], "sum")
-    sequences, matrix = x.view(2, -1, width), (normal(32, width) / width**0.5).T
+    sequences, matrix = x.view(2, -1, width), (normal(features, width) / width**0.5).T
 
     def moved(move: Copy | Reduce, size: int) -> Tensor:
         out = x.new_empty(size)

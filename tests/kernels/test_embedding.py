@@ -16,6 +16,7 @@ CASES = [
     (grouped_spans(3, 4, 3), 5, (2, 3, 4), strided),
     (chunk_spans(4, 2), 1100, (6,), torch.clone),
     (chunk_spans(3, 2), 3, (), torch.clone),
+    (chunk_spans(3, 2), 1, (2, 2), strided),
 ]
 
 

@@ -1,4 +1,6 @@
+import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from tshard.kernels import backend, rows, selfcheck
 
@@ -10,6 +12,34 @@ def test_every_kernel_equals_its_twin(device):
     triton = backend.use_triton(torch.zeros(1, device=device))
     assert all(("equals its twin" in result.detail) == triton for result in results)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+def test_tensors_without_memory_take_the_twins(kind, monkeypatch):
+    def shapes(device):
+        results = [call() for call in selfcheck.samples(device, torch.bfloat16, 4, 6).values()]
+        tensors = [t for r in results for t in (r if isinstance(r, tuple) else [r])]
+        return [(t.shape, t.dtype) for t in tensors]
+
+    with backend.twins():
+        expected = shapes("cpu")
+    monkeypatch.setenv("TSHARD_KERNELS", "triton")
+    monkeypatch.setattr(torch, "Generator", NoGenerator)  # The meta device has none.
+    with backend.record() as launches:
+        if kind == "meta":
+            assert shapes("meta") == expected
+        else:
+            with FakeTensorMode():
+                assert shapes("cpu") == expected
+    assert {launch.backend for launch in launches} == {"torch"}
+
+
+class NoGenerator:
+    def __init__(self, device):
+        pass
+
+    def manual_seed(self, seed):
+        return None
 
 
 def test_wrong_values_and_errors_are_reported(monkeypatch):
