@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.propagation.schemas import Op
+from tshard.propagation.schemas import Op, schema_of
 
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -31,8 +32,21 @@ all_gather_into, reduce_scatter_into, all_to_all_into = (
 )
 
 
+# Common ops whose Python bindings take the schema's arguments, and take half the time to call.
+_BOUND = """
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addcdiv addcmul
+    addmm bmm cat clone cos div exp expand gelu lerp mean mm mul native_layer_norm neg permute pow
+    relu rsqrt select sigmoid silu sin sqrt stack sub sum t tanh transpose unsqueeze
+""".split()  # noqa: SIM905
+
+
+@cache
 def kernel_of(op: Op) -> Callable[..., Any]:
-    """The op without its Python wrapper."""
+    """The quickest way to call an op on plain tensors."""
+    name, overload = op._schema.name.removeprefix("aten::"), op._overloadname
+    if name.removesuffix("_") in _BOUND and overload != "Scalar" and not schema_of(op).outs:
+        homes = [torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase]
+        return next(getattr(home, name) for home in homes if hasattr(home, name))  # type: ignore[no-any-return]
     return op._op
 
 

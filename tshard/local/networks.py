@@ -43,10 +43,12 @@ def layer_norm_backward(site: Site) -> Function | None:
     count, mask = math.prod(call.normalized_shape), [*call.output_mask, False][:3]
 
     def run(gradient: Tensor, shard: Tensor, shape: Any, *rest: Any) -> Any:
-        mean, rstd, weight = rest[:3] if centred else (None, *rest[:2])
-        operands: Any = (gradient, shard, ndims, mean, rstd, weight)
-        sums = site.stack(norms.backward_stats(*operands)).sum(0) if mask[0] else None
-        return norms.backward(*operands, sums, count, mask)[: 2 + centred]
+        mean, (rstd, weight, *_) = rest[0] if centred else None, rest[centred:]
+        sums = None
+        if mask[0]:
+            sums = site.stack(norms.backward_stats(gradient, shard, ndims, mean, rstd, weight)).sum(0)
+        gradients = norms.backward(gradient, shard, ndims, mean, rstd, weight, sums, count, mask)
+        return gradients if centred else gradients[:2]
 
     return run
 

@@ -45,6 +45,7 @@ class Deferred(ABC):
 
     def stride(self) -> None:
         """Not the strides that any plan expects, which takes dispatch off its hot path."""
+        return None
 
 
 class Site:
