@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -17,6 +18,7 @@ from tshard.propagation.schemas import Op, schema_of
 
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
+increment_version = torch._C._increment_version
 backward_pass_id = torch._C._current_graph_task_id
 running_node = torch._C._current_autograd_node
 profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
@@ -48,6 +50,19 @@ def kernel_of(op: Op) -> Callable[..., Any]:
         homes = [torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase]
         return next(getattr(home, name) for home in homes if hasattr(home, name))  # type: ignore[no-any-return]
     return op._op
+
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or forward-mode differentiation wants to see every op."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or bool(_dispatch_modes() or _function_modes())
+    )
 
 
 def allow_in_foreach(cls: type[Tensor]) -> None:

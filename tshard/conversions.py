@@ -136,8 +136,8 @@ def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
     """A gradient on `mesh`, even if it is plain or comes from a larger one."""
     gradient = _as_sharded(gradient, mesh)
     spec = spec_of(gradient)
-    axes = mesh.axes_within(mesh_in(spec))
-    if spec.mesh is mesh or axes is None:
+    axes = None if spec.mesh is mesh else mesh.axes_within(mesh_in(spec))
+    if axes is None:
         return gradient
     kept = spec.replicated([axis for axis in range(spec.mesh.ndim) if axis not in axes])
     narrow = kept.replace(mesh=mesh, placements=[kept.placements[axis] for axis in axes])
@@ -148,7 +148,11 @@ def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
 def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
     """Bring a gradient to its tensor's layout. Where that replicates, a sum may stay pending."""
     gradient = _on_mesh(gradient, mesh_in(source))
-    return redistribute(gradient, None, gradient_layout(source, spec_of(gradient)), dtype=dtype)
+    spec = spec_of(gradient)
+    layout = tuple(gradient_layout(source, spec))
+    if layout == spec.placements and dtype is None:
+        return gradient
+    return redistribute(gradient, None, layout, dtype=dtype)
 
 
 def gradient_layout(source: Spec, gradient: Spec) -> list[Placement]:
@@ -256,7 +260,8 @@ def from_local(
         raise TypeError(f"from_local takes a plain tensor, not a {type(local).__name__}")
     mesh = mesh_of(device_mesh)
     placements = as_placements(placements, mesh)
-    if mesh.device_type != local.device.type and not local.is_meta:
+    is_there = local.is_cpu if mesh.device_type == "cpu" else local.device.type == mesh.device_type
+    if not (is_there or local.is_meta):
         local = local.to(mesh.device)
     here, shape = mesh.coordinate, None if shape is None else tuple(shape)
     stride = None if stride is None else tuple(stride)
@@ -269,11 +274,16 @@ def from_local(
             f"{list(expected)}, not {list(local.shape)}; split the whole as torch.chunk does"
         )
     tensor = _join(local, spec, grad_placements)
-    replicas = tuple(axis for axis in mesh.axes if placements[axis] is REPLICATE) * run_check
-    if mesh.count(replicas) > 1 and here is not None and local.numel():
-        first = tensor._value.local = tensor._value.local.clone()
-        collectives.broadcast(first.as_strided((first.numel(),), (1,)), 0, mesh, replicas).wait()
+    if run_check and here is not None and local.numel():
+        _copy_first_replica(tensor._value, mesh)
     return tensor
+
+
+def _copy_first_replica(value: Value, mesh: Mesh) -> None:
+    axes = tuple(axis for axis in mesh.axes if value.spec.placements[axis] is REPLICATE)
+    if mesh.count(axes) > 1:
+        value.local = local = value.local.clone()
+        collectives.broadcast(local.as_strided((local.numel(),), (1,)), 0, mesh, axes).wait()
 
 
 @lru_cache(maxsize=1024)

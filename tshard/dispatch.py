@@ -40,7 +40,7 @@ registry.on_change.extend([plans.clear, _infos.clear])
 
 _NUMBERS = {int, float, bool, complex}
 _NO_KWARGS: dict[str, Any] = {}
-_FRESH, _VIEW, _IN_PLACE = Form.FRESH, Form.VIEW, Form.IN_PLACE
+_FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
 
 
 def _describe(op: Op) -> _OpInfo:
@@ -94,9 +94,12 @@ def run(
         base = args[0]
         local = plan.local_op(*local_args, **local_kwargs)
         return wrap_alias(base._value.view(plan.spec, local), base)
+    if form is _WHOLE:
+        return plan.wrap_whole(plan.local_op(*local_args, **local_kwargs))
     if form is _IN_PLACE:
         plan.local_op(*local_args, **local_kwargs)
-        args[0]._value.note_write()
+        if type(args[0]) is ShardedTensor:
+            args[0]._value.note_write()
         return args[0]
     result = plan.run(args, kwargs or _NO_KWARGS, local_args, local_kwargs)
     # An operand's layout changed, so another plan applies now.

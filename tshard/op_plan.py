@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -40,10 +41,11 @@ class GatherWarning(UserWarning):
 
 
 class Form(Enum):
-    """The first three move nothing and have one result, so dispatch runs them itself."""
+    """All but the last move nothing, so dispatch runs them itself."""
 
-    FRESH = auto()
+    FRESH = auto()  # One new result.
     VIEW = auto()
+    WHOLE = auto()  # Replicated operands, and whatever new results the op gives.
     IN_PLACE = auto()
     GENERAL = auto()
 
@@ -59,6 +61,9 @@ class OpPlan:
         raise NotImplementedError
 
     def wrap_result(self, shard: Tensor, index: int) -> Tensor:
+        raise NotImplementedError
+
+    def wrap_whole(self, result: Any) -> Any:
         raise NotImplementedError
 
 
@@ -188,12 +193,15 @@ class _Decompose(OpPlan):
 
 def wrap_whole(tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Tensor:
     """A replicated result. Sparse and nested ones stay plain, which counts as replicated too."""
-    if not _is_strided(tensor) or tensor.is_quantized:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return tensor
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    spec = Spec(mesh, tensor.shape, None, tensor.dtype, tensor.stride(), is_parameter)
+    spec = _spec(mesh, tensor.shape, None, tensor.dtype, tensor.stride(), is_parameter)
     return wrap(Value(spec, tensor))
+
+
+_spec = lru_cache(maxsize=1024)(Spec)
 
 
 def _slots(call: Call) -> Iterator[Slot]:
@@ -243,17 +251,19 @@ class ShardwisePlan(OpPlan):
         self.needs_dense = {i for i in self.moved if not takes_gaps and is_dense(call.operands[i])}
         here = self.mesh.coordinate
         self.outputs = selection.output_specs if selection else ()
-        if self.moved or selection is None or here is None or len(self.outputs) != 1:
+        if self.moved or here is None:
             return
-        self.spec, self.strides = self.outputs[0], self.outputs[0].local_strides(here)
-        if not isinstance(call.result_tree, Spec):
-            return
-        if call.schema.is_view:
-            self.form = Form.VIEW
-        elif not call.written and not self.spec.dtype.is_complex:  # It might be lazily conjugated.
-            self.form = Form.FRESH
-        elif call.written == (0,) and not self.spec.is_replicated:  # Else it may be a plain tensor.
-            self.form = Form.IN_PLACE
+        if call.written:
+            if call.written == (0,) and call.schema.returned == call.schema.arguments[:1]:
+                self.form = Form.IN_PLACE
+        elif selection is None:
+            self.form = Form.GENERAL if call.schema.is_view else Form.WHOLE
+        elif isinstance(call.result_tree, Spec):
+            self.spec, self.strides = self.outputs[0], self.outputs[0].local_strides(here)
+            if call.schema.is_view:
+                self.form = Form.VIEW
+            elif not self.spec.dtype.is_complex:  # Else it might be lazily conjugated.
+                self.form = Form.FRESH
 
     def _axes_to_settle(self, operand: int) -> tuple[int, ...]:
         """Reductions to carry out for every alias, rather than on a copy for this op alone."""
@@ -285,10 +295,15 @@ class ShardwisePlan(OpPlan):
             written = [given[name] for name in call.schema.returned if name]
             return written[0] if len(written) == 1 else tuple(written)
         if self.selection is None:
-            if isinstance(result, Tensor):
-                return wrap_whole(result, self.mesh, self.is_parameter)
-            return map_leaves(lambda tensor: wrap_whole(tensor, self.mesh), result, Tensor)
+            return self.wrap_whole(result)
         return self._wrap_results(result, self.wrap_result)
+
+    def wrap_whole(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            return wrap_whole(result, self.mesh, self.is_parameter)
+        if type(result) in (list, tuple):
+            return type(result)([self.wrap_whole(item) for item in result])
+        return result
 
     def _run_view(self, base: ShardedTensor, local_args: list[Any], local_kwargs: Kwargs) -> Any:
         value = base._value

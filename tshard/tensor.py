@@ -196,7 +196,8 @@ def mesh_in(spec: Spec) -> Mesh:
 
 
 # These modules build on the class, and its methods call them.
-from tshard import conversions, dispatch, gradients, pickling  # noqa: E402
+from tshard import conversions, dispatch, gradients, pickling, shortcuts  # noqa: E402
 
 ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]
+shortcuts.install()
 _torch.allow_in_foreach(ShardedTensor)

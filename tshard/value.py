@@ -11,6 +11,7 @@ simply view the root's shard. Three kinds of value are `fragile`, and need `fres
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -81,10 +82,10 @@ class Value:
         assert root is not None
         if root.spec is old_spec:
             return
-        self.spec = self.spec.replicated(
-            [axis for axis in old_spec.partial_axes if axis not in root.spec.partial_axes]
+        self.spec = _reduced(
+            self.spec, frozenset(old_spec.partial_axes) - {*root.spec.partial_axes}
         )
-        if local.numel():
+        if local.numel() and root.local is not old_local:
             offset = local.storage_offset() - old_local.storage_offset()
             offset += root.local.storage_offset()
             self.local = root.local.as_strided(local.shape, local.stride(), offset)
@@ -148,6 +149,11 @@ class Mirror:
         return flags.view(-1, local.itemsize).any(1).as_strided(local.shape, local.stride())
 
 
+@lru_cache(maxsize=1024)
+def _reduced(spec: Spec, axes: frozenset[int]) -> Spec:
+    return spec.replicated(tuple(axes))
+
+
 def overlaps_itself(spec: Spec) -> bool:
     """Whether two indices may share memory, as after `expand` or `unfold`."""
     reach = 0
@@ -193,7 +199,7 @@ def settle(requests: Iterable[tuple[Value, tuple[int, ...]]]) -> None:
         batches[kind][-1].append(root)
         filled[kind] += size
     for roots in (batch for kind in batches.values() for batch in kind):
-        targets = [root.freshen().spec.replicated(tuple(wanted[root])) for root in roots]
+        targets = [_reduced(root.freshen().spec, frozenset(wanted[root])) for root in roots]
         transfer = transfer_of(*zip([root.spec for root in roots], targets, strict=True))
         donate = not any(root.exposed for root in roots)
         shards = transfer([root.local for root in roots], donate=donate)

@@ -46,7 +46,9 @@ def layer_norm_backward(site: Site) -> Function | None:
         mean, (rstd, weight, *_) = rest[0] if centred else None, rest[centred:]
         sums = None
         if mask[0]:
-            sums = site.stack(norms.backward_stats(gradient, shard, ndims, mean, rstd, weight)).sum(0)
+            sums = site.stack(norms.backward_stats(gradient, shard, ndims, mean, rstd, weight)).sum(
+                0
+            )
         gradients = norms.backward(gradient, shard, ndims, mean, rstd, weight, sums, count, mask)
         return gradients if centred else gradients[:2]
 

@@ -1,0 +1,77 @@
+"""Arithmetic methods that skip torch's dispatcher when nothing in it would act.
+
+The trip to C++ and back is about half the cost of a small op. Optimizers and decoding do little
+but such arithmetic, with no gradient to record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard import _torch, checking
+from tshard.dispatch import run
+from tshard.propagation.schemas import Op, schema_of
+from tshard.tensor import ShardedTensor
+
+aten = torch.ops.aten
+
+# Autocast leaves all of these alone. Each takes as many positional arguments as its schema.
+_METHODS = {
+    aten.add.Tensor: "add __add__",
+    aten.add_.Tensor: "add_ __iadd__",
+    aten.addcdiv_.default: "addcdiv_",
+    aten.addcmul_.default: "addcmul_",
+    aten.div.Tensor: "__truediv__",
+    aten.lerp_.Scalar: "lerp_",
+    aten.mul.Tensor: "mul __mul__",
+    aten.mul_.Tensor: "mul_ __imul__",
+    aten.neg.default: "neg __neg__",
+    aten.sqrt.default: "sqrt",
+    aten.sub.Tensor: "sub __sub__",
+}
+
+
+def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
+    schema = schema_of(op)
+    options = {name for name in schema.arguments if name in schema.defaults}
+    kinds = [
+        # Only `other` may be a number where the schema has a tensor.
+        {ShardedTensor} if name in schema.tensors and name != "other"
+        else {ShardedTensor, int, float} if name == "other"
+        else {int, float}
+        for name in schema.arguments
+        if name not in options
+    ]  # fmt: skip
+    count, writes = len(kinds), bool(schema.written)
+
+    @wraps(usual)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != count or _torch.is_intercepted() or checking.enabled:
+            return usual(*args, **kwargs)
+        records = torch.is_grad_enabled()
+        for item, allowed in zip(args, kinds):  # noqa: B905
+            kind = type(item)
+            if kind not in allowed or (records and kind is ShardedTensor and item.requires_grad):
+                return usual(*args, **kwargs)
+        for name, item in kwargs.items():
+            if name not in options or type(item) not in (int, float):
+                return usual(*args, **kwargs)
+        if not writes:
+            return run(op, args, kwargs, True)
+        if args[0].is_inference():  # Torch has rules of its own for these.
+            return usual(*args, **kwargs)
+        _torch.increment_version(args[:1])
+        return run(op, args, kwargs, True)
+
+    return method
+
+
+def install() -> None:
+    for op, names in _METHODS.items():
+        for name in names.split():
+            setattr(ShardedTensor, name, _shortcut(op, getattr(Tensor, name)))
