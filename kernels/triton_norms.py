@@ -12,7 +12,7 @@ from tshard.kernels.triton_rows import RANKS, at, columns_of, plane, row_sum, ro
 def _join(seen, mean, m2, size, centre, squares):
     """Chan's formula: the count, mean and M2 of two sets of values together."""
     gap = centre - mean
-    share = tl.div_rn(size, seen + size)
+    share = tl.where(seen == 0, 1.0, size / (seen + size))  # `/` is not exact, even for x / x.
     return seen + size, mean + gap * share, m2 + squares + seen * share * gap * gap
 
 
