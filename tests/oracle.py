@@ -6,6 +6,11 @@ import torch
 
 from tshard import Partial, Replicate, Shard, ShardedTensor, distribute_tensor
 
+# The real kernels, natively on a GPU and in Triton's interpreter elsewhere.
+TRITON = {"TSHARD_KERNELS": "triton"}
+if not torch.cuda.is_available():
+    TRITON = {"TRITON_INTERPRET": "1", **TRITON}
+
 
 def data(mesh, *shape, seed=0, dtype=torch.float64):
     """The same values on every rank, drawn without touching the global generator."""

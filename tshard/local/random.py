@@ -13,6 +13,8 @@ from tshard.propagation.spec import dense_strides, stride_order
 from tshard.propagation.steps import plan_step
 from tshard.transfer import LocalMove
 
+BY_INDEX: tuple[str, ...] = ("cuda",)  # Devices whose generator can jump to any element.
+
 
 @local("random_fill")
 def random_fill(site: Site) -> Function:
@@ -30,13 +32,13 @@ def random_fill(site: Site) -> Function:
         return shard * narrowings[0](noise, borrow=True), narrowings[1](kept)
 
     distribution = _distribution(site)
-    if site.mesh.device_type != "cuda" or distribution is None:
+    if site.mesh.device_type not in BY_INDEX or distribution is None:
         return draw_whole
     spans = [site.spans(spec, dim) for dim in range(spec.ndim)]
     strides = dense_strides(spec.shape, stride_order(spec.strides))
 
     def draw_shard(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not shard.is_cuda or kwargs.get("device") not in (None, shard.device):
+        if shard.device.type not in BY_INDEX or kwargs.get("device") not in (None, shard.device):
             return draw_whole(shard, *args, **kwargs)
         kind, first, second = distribution
         generator, drops = kwargs.get("generator"), kind == "dropout"
