@@ -68,8 +68,12 @@ CPU = CostProfile(within_host=Link(200e-6, 1.5e9), across_hosts=Link(400e-6, 1e9
 PRESETS = {"h100-nvlink": H100_NVLINK, "infiniband": INFINIBAND, "cpu": CPU}
 
 
-def find_profile(name_or_path: str | os.PathLike[str]) -> CostProfile:
+def find_profile(name_or_path: CostProfile | str | os.PathLike[str]) -> CostProfile:
     """A preset by name, or a saved profile."""
+    if isinstance(name_or_path, CostProfile):
+        return name_or_path
+    if not isinstance(name_or_path, (str, os.PathLike)):
+        raise TypeError(f"give a CostProfile, a preset's name or a file, not {name_or_path!r}")
     if isinstance(name_or_path, str) and name_or_path in PRESETS:
         return PRESETS[name_or_path]
     if not os.path.isfile(name_or_path):

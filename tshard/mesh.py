@@ -7,7 +7,8 @@ import os
 import socket
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,10 +36,11 @@ class Mesh(Topology):
         self.is_fake = dist.get_backend() == "fake"
         self.generators_agree = False
         self._groups: dict[tuple[int, ...], Any] = {}
-        self._chosen = find_profile(name) if (name := os.environ.get("TSHARD_PROFILE")) else None
+        self._assumed = _assumed.get(device_mesh) or _assumed.get(_torch.root_of(device_mesh))
         if not self.is_fake:
-            card = [socket.gethostname(), self._chosen and asdict(self._chosen)]
-            _torch.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(card))
+            _introduce_rank(self.world)
+        if os.environ.get("TSHARD_PROFILE") and self.coordinate is not None:
+            self._shared_profile()  # A bad one fails now, rather than at some later op.
 
     @property
     def device(self) -> torch.device:
@@ -48,16 +50,23 @@ class Mesh(Topology):
         return torch.device(self.device_type, module.current_device())
 
     def survey(self) -> tuple[CostProfile, Sequence[Hashable] | None]:
-        """Ask the store, which needs no collective. All ranks take the first one's profile."""
-        preset = CPU if self.device_type == "cpu" else H100_NVLINK
+        """Ask the store, which needs no collective."""
         if self.is_fake:
-            per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 8))
-            return self._chosen or preset, [rank // per_host for rank in self.ranks]
-        keys = [f"tshard/rank/{rank}" for rank in self.ranks]
-        cards = [json.loads(card) for card in _torch.default_store().multi_get(keys)]
-        links = cards[0][1]
-        profile = CostProfile(**{k: Link(**v) for k, v in links.items()}) if links else preset
-        return profile, [host for host, _ in cards]
+            per_host = self._assumed and self._assumed.ranks_per_host
+            per_host = per_host or int(os.environ.get("LOCAL_WORLD_SIZE", 8))
+            return self._shared_profile(), [rank // per_host for rank in self.ranks]
+        return self._shared_profile(), [card["host"] for card in _cards_of(self.ranks)]
+
+    def _shared_profile(self) -> CostProfile:
+        """All ranks take the first one's, so that they all make the same plans."""
+        if self._assumed:
+            return self._assumed.profile
+        card = _own_card() if self.is_fake else _cards_of(self.ranks[:1])[0]
+        if "error" in card:
+            raise ValueError(f"TSHARD_PROFILE on rank {self.ranks[0]}: {card['error']}")
+        if "links" in card:
+            return CostProfile(**{name: Link(**link) for name, link in card["links"].items()})
+        return CPU if self.device_type == "cpu" else H100_NVLINK
 
     def group(self, axes: tuple[int, ...]) -> Any:
         """The ranks that differ from this one only along `axes`, in row-major order."""
@@ -100,7 +109,51 @@ class Mesh(Topology):
         return f"{'x'.join(map(str, self.shape))} {self.device_type} mesh of ranks {ranks}"
 
 
+def _own_card() -> dict[str, Any]:
+    card: dict[str, Any] = {"host": socket.gethostname()}
+    if name := os.environ.get("TSHARD_PROFILE"):
+        try:
+            card["links"] = asdict(find_profile(name))
+        except (OSError, ValueError) as error:
+            card["error"] = str(error)
+    return card
+
+
+@lru_cache(maxsize=1)
+def _introduce_rank(world: Any) -> None:
+    """Once only: if a card changed, some ranks might read the old one and some the new."""
+    _torch.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
+
+
+def _cards_of(ranks: Sequence[int]) -> list[dict[str, Any]]:
+    cards = _torch.default_store().multi_get([f"tshard/rank/{rank}" for rank in ranks])
+    return [json.loads(card) for card in cards]
+
+
+class _Cluster(NamedTuple):
+    profile: CostProfile
+    ranks_per_host: int | None  # Only the fake back end cannot find out.
+
+
 _meshes: dict[DeviceMesh, Mesh] = {}
+_assumed: dict[DeviceMesh, _Cluster] = {}
+
+
+def assume_cluster(
+    device_mesh: DeviceMesh, profile: CostProfile, ranks_per_host: int | None = None
+) -> None:
+    """Plans are cached by `Mesh`, so from here on the mesh and its slices get new ones."""
+    for known in {*_meshes, *_assumed}:
+        if device_mesh in (known, _torch.root_of(known)):
+            _meshes.pop(known, None)
+            _assumed.pop(known, None)
+    _assumed[device_mesh] = _Cluster(profile, ranks_per_host)
+
+
+def forget_clusters() -> None:
+    if _assumed:
+        _assumed.clear()
+        _meshes.clear()
 
 
 def mesh_of(device_mesh: DeviceMesh | None) -> Mesh:

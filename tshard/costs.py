@@ -1,0 +1,31 @@
+"""Telling a live mesh how fast its links are."""
+
+from __future__ import annotations
+
+import os
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard import collectives, events
+from tshard.mesh import assume_cluster, mesh_of
+from tshard.propagation.profiles import CostProfile, find_profile
+
+
+def set_profile(device_mesh: DeviceMesh, profile: CostProfile | str | os.PathLike[str]) -> None:
+    """Plan by this profile, a preset's name or a file, on a mesh and on its slices.
+
+    Every rank of the mesh must call this, before making tensors on it. All take the first rank's
+    profile, so only that rank needs the file.
+    """
+    mesh = mesh_of(device_mesh)
+    found: CostProfile | str
+    try:
+        found = find_profile(profile)
+    except (OSError, TypeError, ValueError) as error:
+        found = str(error)
+    if mesh.coordinate is not None:
+        events.cause = "set_profile"
+        found = collectives.gather_objects(found, mesh)[0]
+    if isinstance(found, str):
+        raise ValueError(f"set_profile: {found}")
+    assume_cluster(mesh.device_mesh, found)
