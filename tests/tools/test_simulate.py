@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import tshard
 from tshard.tools import ranks
 from tshard.tools.simulate import simulate
 
@@ -194,3 +195,15 @@ def test_an_unguarded_script_runs_once_and_its_ranks_die_with_it(tmp_path):
     while any(map(is_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any(map(is_running, processes))
+
+
+def test_a_sharded_result_is_refused_with_advice():
+    def sharded(mesh):
+        return {"x": tshard.ones(5, device_mesh=mesh, placements=[tshard.Shard(0)])}
+
+    with pytest.raises(TypeError, match=r"the result .* float32\[5\] \[S\(0\)\].*full_tensor"):
+        simulate(sharded, 2)
+    with pytest.raises(TypeError, match="holds a DeviceMesh"):
+        simulate(lambda mesh: mesh, 2)
+    assert not dist.is_initialized()
+    assert simulate(lambda mesh: sharded(mesh)["x"].to_local().tolist(), 2) == [[1] * 3, [1] * 2]

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from _pytest.assertion.rewrite import rewrite_asserts
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.tools import ranks
+from tshard.tools import ranks, shipping
 from tshard.tools.simulate import check_mesh, run_on_mesh
 
 _USAGE = "distributed(*mesh_shapes, names=None, env=None, timeout=180)"
@@ -151,7 +151,7 @@ def _describe_call(item: pytest.Function, scratch: str) -> "_Call":
         pytest.fail(f"The fixtures {recorders} cannot watch the ranks. {advice}", pytrace=False)
     arguments.update(dict.fromkeys(arguments.keys() & {"mesh", "monkeypatch"}))  # Made on the rank.
     for name, value in arguments.items():
-        ranks.dumps(value, f"the argument {name!r}")  # Only to name the one at fault.
+        shipping.dumps(value, f"the argument {name!r}")  # Only to name the one at fault.
     conftests = [
         plugin
         for _, plugin in item.config.pluginmanager.list_name_plugin()
@@ -166,7 +166,9 @@ def _describe_call(item: pytest.Function, scratch: str) -> "_Call":
         for name in itertools.accumulate(module.name.split(".")[:-1], "{}.{}".format)
         if name in sys.modules
     ]
-    pickled = ranks.dumps((item.instance or item.module, arguments, warnings.filters), "the test")
+    pickled = shipping.dumps(
+        (item.instance or item.module, arguments, warnings.filters), "the test"
+    )
     return _Call([*packages, *modules], item.originalname, pickled, scratch)
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tshard.mesh import forget_clusters
 from tshard.tools import ranks
 
 T = TypeVar("T")
@@ -37,11 +38,7 @@ def simulate(
         device_type: "cpu" (gloo) or "cuda" (NCCL). By default CUDA if every rank gets a GPU.
         share_gpu: Let several ranks use one GPU. This has not been tried on a GPU.
     """
-    if not callable(fn):
-        raise TypeError(f"simulate takes a function of the mesh first, not {fn!r}.")
-    if not timeout > 0:
-        raise ValueError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    shape, names = check_mesh(mesh_shape, mesh_dim_names)
+    shape, names = check_job("simulate", fn, mesh_shape, mesh_dim_names, timeout)
     return run_on_mesh(
         fn, shape, names, timeout=timeout, device_type=device_type, share_gpu=share_gpu, env={}
     )
@@ -69,6 +66,16 @@ def run_on_mesh(
         share_gpu=share_gpu,
         env=env,
     )
+
+
+def check_job(
+    tool: str, fn: object, shape: int | Sequence[int], names: Sequence[str] | None, timeout: float
+) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
+    if not callable(fn):
+        raise TypeError(f"{tool} takes a function of the mesh first, not {fn!r}.")
+    if not timeout > 0:
+        raise ValueError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    return check_mesh(shape, names)
 
 
 def check_mesh(
@@ -107,12 +114,18 @@ def _call_with_mesh(
     shape: tuple[int, ...],
     names: tuple[str, ...] | None,
 ) -> T:
-    torch.set_grad_enabled(True)  # Undo what earlier jobs most often leave behind.
-    torch.set_default_dtype(torch.float32)
     if (shape, names) not in _meshes:
         _meshes[shape, names] = init_device_mesh(device_type, shape, mesh_dim_names=names)
-    torch.manual_seed(0)
+    reset_rank()
     return fn(_meshes[shape, names])
+
+
+def reset_rank() -> None:
+    """Undo what earlier jobs most often leave behind."""
+    torch.set_grad_enabled(True)
+    torch.set_default_dtype(torch.float32)
+    torch.manual_seed(0)
+    forget_clusters()
 
 
 def _meet_on_every_group() -> None:
