@@ -29,7 +29,7 @@ class _Move:
     def __call__(
         self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float = 1.0
     ) -> None:
-        if not self.boxes:
+        if not self.boxes or targets[0].is_meta:
             return
         target = targets[0]
         source = sources[0] if sources else target
