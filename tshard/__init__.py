@@ -5,19 +5,34 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tshard.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
 from tshard import special as _special  # noqa: F401  (Registers a kernel with torch.)
 from tshard.checking import RanksDisagree
+from tshard.costs import set_profile
 from tshard.creation import distribute_tensor, empty, full, ones, rand, randn, shard_batch, zeros
 from tshard.fused_matmul import matmul
 from tshard.modules import shard_module
 from tshard.op_plan import GatherWarning
-from tshard.propagation import Partial, Placement, Replicate, Rule, Shard, register_rule
+from tshard.propagation import (
+    CostProfile,
+    Link,
+    Partial,
+    Placement,
+    Replicate,
+    Rule,
+    Shard,
+    register_rule,
+)
+from tshard.tools.dry_run import dry_run
+from tshard.tools.explain import explain
+from tshard.tools.pictures import draw
 from tshard.tools.simulate import simulate
 
 DTensor = ShardedTensor
 
 __all__ = [
+    "CostProfile",
     "DTensor",
     "DeviceMesh",
     "GatherWarning",
+    "Link",
     "Partial",
     "Placement",
     "RanksDisagree",
@@ -26,7 +41,10 @@ __all__ = [
     "Shard",
     "ShardedTensor",
     "distribute_tensor",
+    "draw",
+    "dry_run",
     "empty",
+    "explain",
     "full",
     "init_device_mesh",
     "matmul",
@@ -34,6 +52,7 @@ __all__ = [
     "rand",
     "randn",
     "register_rule",
+    "set_profile",
     "shard_batch",
     "shard_module",
     "simulate",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _python_dispatch
 
 from tshard.propagation.schemas import Op, schema_of
 
@@ -22,6 +25,10 @@ increment_version = torch._C._increment_version
 backward_pass_id = torch._C._current_graph_task_id
 running_node = torch._C._current_autograd_node
 profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
+DispatchMode = _python_dispatch.TorchDispatchMode
+fused_attention = torch._scaled_dot_product_flash_attention_for_cpu
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 # Newer versions renamed these methods.
 all_gather_into, reduce_scatter_into, all_to_all_into = (
@@ -90,6 +97,43 @@ def leaves_of_running_node() -> list[Tensor | None]:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
+    """Store `describe()` on each new autograd node.
+
+    Anomaly mode does that with the whole formatted stack, which is slow and names no module.
+    """
+    stacks: Any = importlib.import_module("torch.fx.traceback")
+    original = stacks.format_stack
+    was_on, checked = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+    def format_stack() -> list[str]:
+        if stacks.should_preserve_node_meta:  # The compiler is tracing, and reads these itself.
+            return original()  # type: ignore[no-any-return]
+        stack = describe()
+        if was_on:
+            stack[:] = original()
+        return stack
+
+    stacks.format_stack = format_stack
+    torch.set_anomaly_enabled(True, was_on and checked)
+    try:
+        yield
+    finally:
+        stacks.format_stack = original
+        torch.set_anomaly_enabled(was_on, checked)
+
+
+def remembered_by(node: Any) -> Any:
+    return node.metadata.get("traceback_")
+
+
+def init_fake_group(rank: int, size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
 def root_of(device_mesh: DeviceMesh) -> DeviceMesh:

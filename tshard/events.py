@@ -71,12 +71,12 @@ def in_profiler(steps: tuple[Step, ...], start: Callable[[], Callable[[], T]]) -
     return wait
 
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
 
 
 def user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside tshard and torch, and its `stacklevel` for our caller."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame, level = frame.f_back, level + 1
     return frame, level

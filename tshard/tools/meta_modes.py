@@ -1,0 +1,163 @@
+"""Modes under which a program on meta tensors behaves as it would on a GPU."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tshard import _torch
+from tshard.propagation import call
+from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.schemas import schema_of
+from tshard.tensor import ShardedTensor
+
+_PLANNER = os.path.dirname(call.__file__) + os.sep
+_MOST_KNOWN_BYTES = 32 << 20
+aten = torch.ops.aten
+
+
+class Substitutes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # On meta tensors torch would keep the whole matrix of scores, which no GPU job does.
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            result = _attention(*args, **kwargs)
+            if result is not None:
+                return result
+        # Made on meta directly, a literal would lose its values before `KnownValues` saw them.
+        is_literal = func is torch.tensor and not list(leaves((args, kwargs), Tensor))
+        if is_literal and str(kwargs.get("device")) == "meta":
+            real = func(*args, **kwargs | {"device": "cpu", "requires_grad": False})
+            return real.to("meta").requires_grad_(kwargs.get("requires_grad", False))
+        return func(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """Dropout is left out: a fused kernel stores no mask for it."""
+    if not (query.is_meta and query.ndim == key.ndim == 4 and key.shape == value.shape):
+        return None
+    if attn_mask is not None and (attn_mask.requires_grad or attn_mask.ndim not in (2, 4)):
+        return None
+    bias = None if attn_mask is None else attn_mask.to(query.dtype)
+    return _torch.fused_attention(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)[0]
+
+
+class Bookkeeper(_torch.DispatchMode):
+    """Runs each local op, and keeps track of memory and of the values that can be known."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memory, self.values = Memory(), KnownValues()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = list(leaves((args, kwargs), Tensor))
+        if shards := [tensor._value.local for tensor in leaves(operands, ShardedTensor)]:
+            self.memory.count([*shards, *(t for t in operands if not isinstance(t, ShardedTensor))])
+            self.values.forget(shards)  # Collectives do not run, so they would go wrong.
+            return NotImplemented  # The subclass runs it, and its local ops come back here.
+        result = self.values.run(op, args, kwargs or {}, operands)
+        is_new_shard = op is aten.new_empty_strided.default and not _is_planning()
+        if is_new_shard or self.memory.counts_any(operands):
+            self.memory.count(leaves(result, Tensor))
+        return result
+
+
+def _is_planning() -> bool:
+    frame: Any = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(_PLANNER):
+        frame = frame.f_back
+    return frame is not None
+
+
+class Memory:
+    """The live storage of shards, of what meets them, and of what is computed from those.
+
+    So it leaves out the whole model before `shard_module`, and the planner's whole-sized probes.
+    """
+
+    def __init__(self) -> None:
+        self.peak = self.live = 0
+        self.sizes: dict[int, int] = {}
+
+    def counts_any(self, tensors: list[Tensor]) -> bool:
+        return any(t.is_meta and id(t.untyped_storage()) in self.sizes for t in tensors)
+
+    def count(self, tensors: Iterable[Tensor]) -> None:
+        for storage in (tensor.untyped_storage() for tensor in tensors if tensor.is_meta):
+            if id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.live += storage.nbytes()
+                self.peak = max(self.peak, self.live)
+                weakref.finalize(storage, self._free, id(storage))
+
+    def _free(self, key: int) -> None:
+        self.live -= self.sizes.pop(key)
+
+
+class KnownValues:
+    """Computes plain positions, masks and counters on the CPU too, since models branch on them."""
+
+    def __init__(self) -> None:
+        self.storages = WeakIdKeyDictionary()  # From meta to CPU.
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        is_known = all(not t.is_meta or t.untyped_storage() in self.storages for t in operands)
+        if op in (aten._local_scalar_dense.default, aten.equal.default):
+            if not is_known:
+                raise RuntimeError(
+                    "a dry run has no values for weights, activations or sharded tensors; leave "
+                    "out what reads them, such as item(), or an `if` on a tensor"
+                )
+            return self._on_cpu(op, args, kwargs)
+        result, schema = op(*args, **kwargs), schema_of(op)
+        if schema.written:
+            given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+            written = list(leaves([given.get(name) for name in schema.written], Tensor))
+            if is_known and not schema.outs and all(tensor.is_meta for tensor in written):
+                self._on_cpu(op, args, kwargs)
+            else:
+                self.forget(written)
+        elif is_known and _is_worth_knowing(result) and not (schema.is_view or "empty" in str(op)):
+            storage = result.untyped_storage()
+            self.storages[storage] = torch.UntypedStorage(storage.nbytes(), device="cpu")
+            self._real(result).copy_(self._on_cpu(op, args, kwargs))
+        return result
+
+    def forget(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self.storages.pop(tensor.untyped_storage(), None)
+
+    def _on_cpu(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_leaves(self._real, (args, kwargs), Tensor)
+        return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        storage = self.storages[tensor.untyped_storage()]
+        real = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _is_worth_knowing(result: Any) -> bool:
+    if not (isinstance(result, Tensor) and result.is_meta and result.layout == torch.strided):
+        return False
+    is_exact = not (result.is_floating_point() or result.is_complex())
+    return result.nbytes <= _MOST_KNOWN_BYTES if is_exact else result.ndim == 0
