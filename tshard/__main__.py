@@ -1,0 +1,8 @@
+"""`python -m tshard`, and so `torchrun -m tshard`."""
+
+import sys
+
+from tshard.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,24 @@
+"""The `tshard` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from tshard.tools import calibrate, doctor
+
+_COMMANDS: dict[str, tuple[Any, str]] = {
+    "doctor": (doctor, "check this machine's versions, back ends and kernels"),
+    "calibrate": (calibrate, "measure a cluster's links and save a cost profile; needs torchrun"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tshard", description="Tools for sharded programs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    status: int = _COMMANDS[args.command][0].run(args)
+    return status
