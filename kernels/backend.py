@@ -5,8 +5,8 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,21 @@ class Launch(NamedTuple):
 recordings: list[list[Launch]] = []
 # While targets.compile_for is open, kernels go to this function and do not run.
 interceptors: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
+# While a graph is traced, this function may name an op to call in place of a kernel.
+stand_ins: list[Callable[[Any, Tensor], Callable[..., Any] | None]] = []
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def traceable(function: _F) -> _F:
+    """Mark a kernel that a graph may hold as one op."""
+
+    @wraps(function)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        stand_in = stand_ins[-1](kernel, args[0]) if stand_ins else None
+        return (stand_in or function)(*args, **kwargs)
+
+    return cast(_F, kernel)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from tshard.kernels.boxes import (
 )
 
 
+@backend.traceable
 def lookup(table: Tensor, indices: Tensor, spans: Sequence[Span]) -> Tensor:
     """The rows at `indices` of the whole table, with zeros for those that other ranks hold.
 
@@ -65,6 +66,7 @@ def _note(
         backend.note_bytes(name, triton, indices.nbytes + read, out.nbytes)
 
 
+@backend.traceable
 def lookup_backward(
     grad: Tensor, indices: Tensor, spans: Sequence[Span], padding_idx: int | None
 ) -> Tensor:

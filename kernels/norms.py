@@ -16,6 +16,7 @@ from tshard.kernels.rows import check_rows, reduced_dims, rows_shape
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
+@backend.traceable
 def moments(x: Tensor, dims: int | Sequence[int], centred: bool = True) -> Tensor:
     """[3, *rows]: the count, the mean (0 if not `centred`) and the summed squares around it."""
     dims = reduced_dims(x, dims)
@@ -46,6 +47,7 @@ def merge(gathered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, mean, torch.addcmul(squares, counts * gaps, gaps).sum(0)
 
 
+@backend.traceable
 def normalize(
     x: Tensor, ndims: int, gathered: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,6 +92,7 @@ def _as_rows(stats: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
     return check_rows(stats.to(backend.compute_dtype(x.dtype)), (), x, dims)
 
 
+@backend.traceable
 def backward_stats(
     grad: Tensor, x: Tensor, ndims: int, mean: Tensor | None, rstd: Tensor, weight: Tensor | None
 ) -> Tensor:
@@ -114,6 +117,7 @@ def backward_stats(
     return sums
 
 
+@backend.traceable
 def backward(
     grad: Tensor,
     x: Tensor,

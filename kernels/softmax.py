@@ -17,6 +17,7 @@ from tshard.kernels.rows import check_rows, reduced_dims, rows_shape
 _TWIN_BLOCK = 2**20  # Elements that a twin widens at a time.
 
 
+@backend.traceable
 def row_stats(x: Tensor, dims: int | Sequence[int]) -> Tensor:
     """[2, *rows]: the maximum, and the sum of exp(x - maximum), or of exp(x) if that is infinite.
 
@@ -56,6 +57,7 @@ def _use_triton(result: torch.dtype, x: Tensor, *others: Tensor | None) -> bool:
     return result in backend.TRITON_DTYPES and backend.use_triton(x, *others) and x.numel() > 0
 
 
+@backend.traceable
 def finish(x: Tensor, dim: int, gathered: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
     """This rank's part of the softmax, or of the log-softmax."""
     if triton := _use_triton(dtype, x, gathered):
@@ -72,6 +74,7 @@ def finish(x: Tensor, dim: int, gathered: Tensor, log: bool, dtype: torch.dtype)
     return out
 
 
+@backend.traceable
 def backward_stats(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
     """Rows: this rank's part of the sums that `backward` needs."""
     dtype = backend.compute_dtype(output.dtype)
@@ -87,6 +90,7 @@ def backward_stats(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
     return sums
 
 
+@backend.traceable
 def backward(
     grad: Tensor, output: Tensor, dim: int, sums: Tensor, log: bool, dtype: torch.dtype
 ) -> Tensor:
@@ -111,6 +115,7 @@ def _exp(x: Tensor, out: Tensor) -> Tensor:
     return torch.exp(x, out=out) if x.dtype == out.dtype else out.copy_(x).exp_()
 
 
+@backend.traceable
 def cross_entropy_backward(
     log_probs: Tensor,
     dim: int,
@@ -168,9 +173,11 @@ def _cross_entropy_twin(
         scale.sub_(uniform, alpha=classes)
     picked = picked.where(held, 0.0)
     direct = out.dtype == picked.dtype
-    step = len(out) if direct else backend.ceil_div(_TWIN_BLOCK, out.shape[1])
-    for start in range(0, len(out), step):
-        some = slice(start, start + step)
+    step = backend.ceil_div(_TWIN_BLOCK, out.shape[1])
+    at_once = direct or type(out) is not Tensor  # A compiler fuses the widening away.
+    for some in (
+        [slice(None)] if at_once else [slice(i, i + step) for i in range(0, len(out), step)]
+    ):
         block = out if direct else picked.new_empty(out[some].shape)
         _exp(log_probs[some], block).mul_(scale[some])
         if uniform is not None:

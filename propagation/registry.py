@@ -52,6 +52,15 @@ def register_rule(op: Op | OpPacket | CustomOp) -> Callable[[_F], _F]:
     return register
 
 
+def fingerprint() -> list[str]:
+    """Changes when the rules that users have registered do."""
+    codes = {op: getattr(function, "__code__", None) for op, function in _by_overload.items()}
+    texts = {
+        op: [c for c in code.co_consts if type(c) is str] for op, code in codes.items() if code
+    }
+    return sorted(f"{op} {code and code.co_code!r} {texts.get(op)}" for op, code in codes.items())
+
+
 def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
     if isinstance(op, CustomOp):
         return [op._opoverload]

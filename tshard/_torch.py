@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -180,3 +181,92 @@ def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) 
         world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
     return group
+
+
+# The rest serves torch.compile. Importing Dynamo takes seconds, so nothing here does that.
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+assert_later = torch._assert_async
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a plain tensor only stands for one, while a graph is made."""
+    return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
+    return next(filter(None, map(torch._subclasses.fake_tensor.maybe_get_fake_mode, tensors)))
+
+
+def untraced() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def example_of(number: Any) -> Any:
+    """A symbolic number's value in the example, without a guard. None if it depends on data."""
+    return number.node.hint
+
+
+def is_constant(size: Any) -> bool:
+    return bool(size.node.expr.is_number)
+
+
+def real_object(item: Any) -> Any:
+    """Dynamo hands a DeviceMesh to a graph in a wrapper."""
+    return getattr(item, "real_obj", item)
+
+
+def functional_collective(name: str, *args: Any) -> Tensor:
+    import torch.distributed._functional_collectives  # Tells the compiler about these ops.
+
+    library = torch.ops._c10d_functional
+    return library.wait_tensor.default(getattr(library, name).default(*args))  # type: ignore[no-any-return]
+
+
+def run_while_tracing(function: _F) -> _F:
+    """As `torch.compiler.assume_constant_result`."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    function._torchdynamo_disable_msg = "tshard runs this only outside graphs"  # type: ignore[attr-defined]
+
+
+def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequence[str]) -> None:
+    """Let graphs hold instances of an interned class."""
+    from torch._library.opaque_object import MemberType, register_opaque_type
+
+    kind.__fx_repr__ = as_code
+    # Torch insists on an `__eq__`. The default one is right for interned objects, and quicker.
+    kind.__eq__ = lambda one, other: one is other
+    register_opaque_type(kind, typ="value", members=dict.fromkeys(members, MemberType.USE_REAL))
+    del kind.__eq__
+
+
+def allow_meshes_in_graphs() -> None:
+    getattr(torch.distributed.device_mesh, "_register_distributed_opaque_types", lambda: None)()
+
+
+class HiddenFromModuleTo:
+    """A static method that `Module.to` does not find.
+
+    It would swap the parameters of a traceable subclass for new ones, which drops their hooks, and
+    fails while a graph refers to them. Without the method it sets `.data`, as for plain tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        asker = sys._getframe(1)
+        while asker.f_globals is vars(torch.utils._python_dispatch) and asker.f_back:
+            asker = asker.f_back
+        if asker.f_code is torch.nn.Module._apply.__code__:
+            raise AttributeError(self.function.__name__)
+        return self.function

@@ -128,6 +128,36 @@ def stack_of(tensor: Tensor, mesh: Mesh, axes: Axes) -> Tensor:
     return received.view(ranks, *tensor.shape)
 
 
+def traced_all_reduce(sent: Tensor, mesh: Mesh, axes: Axes) -> Tensor:
+    """This and the next three go into a graph. They take a flat tensor, and return a new one."""
+    return _traced("all_reduce", sent, mesh, axes, "sum")
+
+
+def traced_reduce_scatter(sent: Tensor, mesh: Mesh, axes: Axes) -> Tensor:
+    return _traced("reduce_scatter_tensor", sent, mesh, axes, "sum", mesh.count(axes))
+
+
+def traced_all_gather(sent: Tensor, mesh: Mesh, axes: Axes) -> Tensor:
+    return _traced("all_gather_into_tensor", sent, mesh, axes, mesh.count(axes))
+
+
+def traced_all_to_all(
+    sent: Tensor, counts: tuple[Sequence[int], Sequence[int]], mesh: Mesh, axes: Axes
+) -> Tensor:
+    size = 1 if sent.dtype in _WIRE_DTYPES else sent.itemsize
+    return _traced("all_to_all_single", sent, mesh, axes, *([n * size for n in c] for c in counts))
+
+
+def _traced(name: str, sent: Tensor, mesh: Mesh, axes: Axes, *args: Any) -> Tensor:
+    with _torch.untraced():
+        group = mesh.group(axes)
+    if sent.dtype in _WIRE_DTYPES:
+        return _torch.functional_collective(name, sent, *args, group.group_name)
+    data = sent.to(torch.uint8) if sent.dtype == torch.bool else sent.view(torch.uint8)
+    received = _torch.functional_collective(name, data, *args, group.group_name)
+    return received.bool() if sent.dtype == torch.bool else received.view(sent.dtype)
+
+
 def gather_objects(item: Any, mesh: Mesh) -> list[Any]:
     """Every rank's item, in mesh order. Items that all agree take one small collective."""
     if mesh.is_fake:

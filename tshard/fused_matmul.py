@@ -32,7 +32,8 @@ def matmul(
     sharded = [t for t in (a, b, bias) if isinstance(t, ShardedTensor)]
     if placements is not None and not sharded:
         raise TypeError("matmul needs a ShardedTensor among its operands to give it placements")
-    exchange = None if placements is None else _fused_exchange(a, b, bias, placements)
+    may_fuse = placements is not None and not torch.compiler.is_compiling()
+    exchange = _fused_exchange(a, b, bias, placements) if may_fuse else None
     if exchange is not None:
         return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return, no-untyped-call]
     product: Any = a @ b if bias is None else a @ b + bias

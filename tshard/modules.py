@@ -165,7 +165,7 @@ def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
             )
         if not isinstance(tensor, ShardedTensor):
             tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)
-        if tensor.placements != layout or spec_of(tensor).mesh is not mesh:
+        if tensor.placements != layout or tensor.device_mesh != mesh.device_mesh:
             items[key] = tensor.redistribute(mesh.device_mesh, layout)
     return items
 

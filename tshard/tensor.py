@@ -57,16 +57,21 @@ class ShardedTensor(Tensor):
         Uneven shards need `shape`, or `run_check`, which compares the ranks' shards and gives
         replicas the first one's values.
         """
-        return conversions.from_local(
+        join = compiling.from_local if torch.compiler.is_compiling() else conversions.from_local
+        return join(
             local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements
         )
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
         """This rank's shard, sharing its memory. `grad_placements` describe its gradient."""
+        if self._value.is_traced:
+            return compiling.to_local(self, grad_placements)
         return conversions.to_local(self, grad_placements)
 
     def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
         """The whole tensor, as a plain one. Every rank of the mesh must call this."""
+        if self._value.is_traced:
+            return compiling.full_tensor(self, grad_placements)
         return conversions.to_local(conversions.redistribute(self), grad_placements)
 
     def redistribute(
@@ -84,9 +89,8 @@ class ShardedTensor(Tensor):
         """
         if placements is None:
             raise ValueError(f"redistribute of {spec_of(self)} needs placements")
-        return conversions.redistribute(
-            self, device_mesh, placements, async_op, forward_dtype, backward_dtype
-        )
+        move = compiling.redistribute if self._value.is_traced else conversions.redistribute
+        return move(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
 
     def item(self) -> Any:
         """The value of the whole, on every rank of the mesh. Outside it, None."""
@@ -201,3 +205,7 @@ from tshard import conversions, dispatch, gradients, pickling, shortcuts  # noqa
 ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]
 shortcuts.install()
 _torch.allow_in_foreach(ShardedTensor)
+
+from tshard import compiling  # noqa: E402
+
+compiling.install()

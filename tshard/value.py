@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ BUCKET_BYTES = 32 << 20
 
 class Value:
     # Defaults live on the class, so that making a value sets just two attributes.
+    is_traced = False
     root: Value | None = None  # None for a root itself.
     fragile = False
     mirror: Mirror | None = None
@@ -37,6 +39,7 @@ class Value:
     version = 0
     exposed = False  # The user holds the shard, so settling must not overwrite it.
     is_gradient = False
+    mirrors: WeakSet[Mirror] | None = None
     bucket: dict[Value, None] | None = None  # Gradients that settle together.
 
     def __init__(self, spec: Spec, local: Tensor) -> None:
@@ -107,6 +110,8 @@ class Mirror:
     def __init__(self, source: Value, spec: Spec, flip: Callable[[Tensor], Tensor] | None) -> None:
         self.source, self.spec, self.flip = source, spec, flip
         self.root = source.root or source
+        self.root.mirrors = self.root.mirrors or WeakSet()
+        self.root.mirrors.add(self)
         self.version = self.root.version
         self.local = self._convert(source.local, source.spec, spec)
 

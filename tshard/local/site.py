@@ -97,8 +97,11 @@ class Site:
         shard = like.new_empty_strided(
             self.shape(spec), spec.local_strides(self.here), dtype=spec.dtype, device=device
         )
+        return shard.fill_(self.filler(spec))
+
+    def filler(self, spec: Spec) -> float:
         kinds = [p.reduce_op for p in spec.placements if isinstance(p, Partial)]
-        return shard.fill_(identity(kinds[0], spec.dtype) if kinds else 0)
+        return identity(kinds[0], spec.dtype) if kinds else 0
 
     def skip(self, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the op on an empty shard, which many kernels refuse."""
@@ -131,6 +134,10 @@ def function_for(call: Call, selection: Selection | None) -> Function:
     if selection is None:
         return _torch.kernel_of(call.op)
     return function_at(Site(call, selection, mesh, mesh.coordinate))
+
+
+def has_local_form(call: Call) -> bool:
+    return call.schema.name in _builders
 
 
 def function_at(site: Site) -> Function:

@@ -1,0 +1,277 @@
+"""The path of a traced op: plan it as eager mode would, move the operands, and run it locally."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard import _torch, gradients
+from tshard.compiling import shapes, sizes
+from tshard.compiling.site import TracedSite, function_for
+from tshard.compiling.sizes import SYMBOLS, Sizes, Untraceable
+from tshard.compiling.transfer import Held, copy_of, move, transfer
+from tshard.compiling.value import Traced, settle, value_of, whole, wrap
+from tshard.conversions import packed
+from tshard.local import Deferred
+from tshard.mesh import Mesh, common_mesh
+from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
+from tshard.propagation.placements import REPLICATE
+from tshard.propagation.propagate import Selection, select, stands_for_parameter, whole_part
+from tshard.propagation.registry import parts_of
+from tshard.propagation.rules.pointwise import is_pointwise, is_random_fill
+from tshard.propagation.schemas import Op, decomposition, schema_of
+from tshard.propagation.spec import Spec
+from tshard.tensor import ShardedTensor, mesh_in
+from tshard.value import is_dense
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_TAKE_GAPS = ("addmm", "baddbmm", "bmm", "cat", "mm", "stack")
+
+
+def dispatch(op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    from tshard.compiling.special import handler_for  # Its handlers call back into this module.
+
+    return (handler_for(op) or run)(op, args, kwargs or {})
+
+
+def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
+    """`wanted` is a layout in which the result would be most useful."""
+    tensors = list(leaves((args, kwargs), Tensor))
+    values = [value_of(t).freshen() if isinstance(t, ShardedTensor) else None for t in tensors]
+    meshes = list(dict.fromkeys(mesh_in(value.spec) for value in values if value))
+    if len(meshes) > 1:
+        return _run_lifted(op, args, kwargs, meshes)
+    operands = []
+    for tensor, value in zip(tensors, values, strict=True):
+        if value is None and tensor.requires_grad:
+            gradients.watch_plain(tensor)
+        operands.append(value.now if value else whole(tensor, meshes[0]))
+    call = _example_call(op, args, kwargs, [held.spec for held in operands])
+    with _torch.untraced():
+        selection = _plan(call, wanted)
+    if selection is None and (function := _decomposition(call)):
+        result = function(*args, **kwargs)
+        if result is not NotImplemented:
+            return result if any(call.schema.returned) else _own(result, call)
+    targets = selection.input_specs if selection else [s.replicated() for s in call.operands]
+    settles = [
+        (value, axes)
+        for i, value in enumerate(values)
+        if value and (axes := _axes_to_settle(call, i, targets[i]))
+    ]
+    if settles:
+        settle(settles)
+        return run(op, args, kwargs, wanted)
+    if call.schema.is_view and values[0] and targets[0] is not operands[0].spec:
+        values[0] = values[0].mirrored(targets[0])
+        operands[0] = values[0].now
+    moved = _moved(call, operands, values, targets)
+    return _Execution(call, selection, args, kwargs, moved).run(operands, values)
+
+
+def _example_call(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> Call:
+    def example(number: Any) -> Any:
+        known = _torch.example_of(number)
+        if known is None and is_pointwise(op):  # Nothing is linear in a number that may be NaN.
+            return {torch.SymFloat: math.nan, torch.SymInt: 0}.get(type(number), False)
+        if isinstance(number, torch.SymInt) or known is None:
+            return sizes.hint(number)
+        matters = not is_pointwise(op) or any(spec.partial_axes for spec in specs)
+        return type(known)(number) if matters else known
+
+    remaining = iter(specs)
+    tree = map_leaves(lambda _: next(remaining), (args, kwargs), Tensor)
+    return Call(op, *map_leaves(example, tree, SYMBOLS))
+
+
+def _plan(call: Call, wanted: Spec | None) -> Selection | None:
+    """None stands for a decomposition, or else for making every operand whole."""
+    is_whole = all(spec.is_replicated for spec in call.operands) and wanted is None
+    if call.schema.outs or (is_whole and not (call.schema.is_view or is_random_fill(call.op))):
+        return None
+    try:
+        parts = parts_of(call)
+        if parts or call.schema.is_view:
+            return select(call, parts or [whole_part(call)], wanted)
+    except (NotImplementedError, InvalidCall):  # If the call is invalid, the op itself says so.
+        pass
+    return None
+
+
+def _decomposition(call: Call) -> Callable[..., Any] | None:
+    is_random = torch.Tag.nondeterministic_seeded in call.op.tags
+    is_sharded = any(spec.shard_axes for spec in call.operands)
+    return decomposition(call.op) if is_sharded and not (is_random or call.schema.outs) else None
+
+
+def _own(result: Any, call: Call) -> Any:
+    """The op itself would return new tensors, with its own choice of strides."""
+    try:
+        with _torch.untraced():
+            specs = call.results
+    except (NotImplementedError, InvalidCall):
+        specs = ()
+    expected = iter(specs if len(specs) == len(list(leaves(result, Tensor))) else ())
+
+    mesh = mesh_in(call.operands[0])
+
+    def own(tensor: Tensor) -> Tensor:
+        is_sharded = isinstance(tensor, ShardedTensor)
+        held = value_of(tensor).freshen().now if is_sharded else whole(tensor, mesh)
+        like = next(expected, held.spec)
+        strides = packed(like if like.shape == held.spec.shape else held.spec).strides
+        return wrap(Traced(copy_of(held, held.spec.replace(strides=strides, is_parameter=False))))
+
+    return map_leaves(own, result, Tensor)
+
+
+def _run_lifted(op: Op, args: Args, kwargs: Kwargs, meshes: Sequence[Mesh]) -> Any:
+    with _torch.untraced():
+        mesh = common_mesh(meshes)
+    if mesh is None:
+        shown = " and ".join(f"a {mesh}" for mesh in meshes)
+        raise ValueError(
+            f"{op} got operands on unrelated meshes: {shown}. Use one mesh, or slices of one"
+        )
+    writes = bool(schema_of(op).written)
+
+    def lift(tensor: Tensor) -> Tensor:
+        value = value_of(tensor)
+        return tensor if value.spec.mesh is mesh else wrap(value.lifted(mesh, writes))
+
+    wide_args, wide_kwargs = map_leaves(lift, (args, kwargs), ShardedTensor)
+    result = dispatch(op, (), wide_args, wide_kwargs)
+    return args[0] if writes and result is wide_args[0] else result
+
+
+def _axes_to_settle(call: Call, operand: int, target: Spec) -> tuple[int, ...]:
+    """Reductions to carry out for every alias, rather than on a copy for this op alone."""
+    source = call.operands[operand]
+    if source is not target and (operand in call.written or call.schema.is_view):
+        return source.partial_axes
+    axes = tuple(axis for axis in source.partial_axes if target.placements[axis] is REPLICATE)
+    return () if len(target.shard_axes) > len(source.shard_axes) else axes
+
+
+def _moved(
+    call: Call, operands: list[Held], values: list[Traced | None], targets: Sequence[Spec]
+) -> list[Held]:
+    results, moving = list(operands), []
+    for i, (held, value, target) in enumerate(zip(operands, values, targets, strict=True)):
+        last = value.scattered if value else None
+        if value and last and (last[0], last[1].spec) == (value.root.version, target):
+            results[i] = last[1]
+        elif held.spec is not target:
+            moving.append(i)
+    # A narrowed view has gaps, and some kernels count on their absence from the whole.
+    takes_gaps = is_pointwise(call.op) or call.schema.name in _TAKE_GAPS
+    arrivals = transfer([operands[i] for i in moving], [targets[i] for i in moving])
+    for i, held in zip(moving, arrivals, strict=True):
+        if not takes_gaps and is_dense(held.spec):
+            held = held._replace(shard=sizes.fit(held.shard, held.spec))
+        results[i] = held
+        if (value := values[i]) and operands[i].spec.partial_axes:
+            value.scattered = value.root.version, held
+    return results
+
+
+class _Execution:
+    """The local op on operands that are in place, and the wrapping of its results."""
+
+    def __init__(
+        self, call: Call, selection: Selection | None, args: Args, kwargs: Kwargs, moved: list[Held]
+    ) -> None:
+        self.call, self.selection, self.moved = call, selection, moved
+        self.args, self.kwargs, self.mesh = args, kwargs, mesh_in(call.operands[0])
+        self.function: Callable[..., Any] = _torch.kernel_of(call.op)
+        if selection is None:
+            return
+        with _torch.untraced():
+            geometry = shapes.result_geometry(call, args, kwargs)
+        if not call.schema.returned:
+            geometry = [(held.shape, ()) for held in moved][: len(selection.output_specs)]
+        self.strides = [strides for _, strides in geometry]
+        self.outputs = [
+            (spec, sizes.conformed(spec, shape))
+            for spec, (shape, _) in zip(selection.output_specs, geometry, strict=True)
+        ]
+        inputs = [held[:2] for held in moved]
+        for strategy in selection.considered.cheapest():
+            assert strategy.part is not None
+            part, unread = strategy.part, strategy.part.rule.unread
+            read = [inputs[operand] for i, operand in enumerate(part.operands) if i not in unread]
+            shapes.require_alignment(call, read + [self.outputs[i] for i in part.results])
+        self.function = function_for(
+            TracedSite(call, selection, inputs, self.outputs), args, kwargs
+        )
+
+    def _apply(self, shards: Sequence[Tensor]) -> Any:
+        remaining = iter(shards)
+        args, kwargs = map_leaves(lambda _: next(remaining), (self.args, self.kwargs), Tensor)
+        return self.function(*args, **kwargs)
+
+    def run(self, operands: list[Held], values: list[Traced | None]) -> Any:
+        call = self.call
+        result = self._apply([held.shard for held in self.moved])
+        for i in call.written:
+            if self.moved[i] is not operands[i]:
+                operands[i].shard.copy_(move(self.moved[i], operands[i].spec).shard)
+            if value := values[i]:
+                value.note_write()
+        if any(call.schema.returned):
+            given = dict(zip(call.schema.arguments, self.args, strict=False)) | self.kwargs
+            written = [given[name] for name in call.schema.returned if name]
+            return written[0] if len(written) == 1 else tuple(written)
+        if self.selection is None:
+            return map_leaves(self._wrap_whole, result, Tensor)
+        if result is None:
+            return None
+        tree, viewed = call.result_tree, values[0] if call.schema.is_view else None
+        if isinstance(tree, Spec):
+            return self._wrap(result, 0, viewed)
+        items, index = [], 0
+        for expected, item in zip(tree, result, strict=True):
+            if isinstance(expected, Spec):
+                item = None if item is None else self._wrap(item, index, viewed)
+                index += 1
+            items.append(None if expected is None else item)
+        return items if isinstance(tree, list) else tuple(items)
+
+    def _wrap_whole(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return tensor
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        held = whole(tensor, self.mesh, stands_for_parameter(self.call))
+        return wrap(Traced(held, tensor.stride()))
+
+    def _wrap(self, result: Tensor | Deferred, index: int, viewed: Traced | None) -> Tensor:
+        shard = result() if isinstance(result, Deferred) else result
+        (spec, shape), strides = self.outputs[index], self.strides[index]
+        if spec.is_replicated and spec.shape != sizes.hints(shard.shape):
+            return self._wrap_whole(shard)  # A meta kernel may misjudge a scratch result.
+        spec = spec.replace(strides=sizes.hints(strides))
+        self._require_shape(shard, spec, shape)
+        if viewed is None:
+            value = Traced(Held(spec, shape, sizes.fit(shard, spec)), strides)
+            value.deferred = result if isinstance(result, Deferred) else None
+            return wrap(value)
+
+        def redo(base: Tensor) -> Tensor:
+            return list(leaves(self._apply([base]), Tensor))[index]  # type: ignore[no-any-return]
+
+        return wrap(viewed.view(Held(spec, shape, shard), strides, redo), self.args[0])
+
+    def _require_shape(self, shard: Tensor, spec: Spec, shape: Sizes) -> None:
+        assert self.mesh.coordinate is not None
+        expected = sizes.local_shape(spec, shape, self.mesh.coordinate)
+        if shard.ndim != len(expected):
+            raise Untraceable(f"{self.call}, whose shard has the shape {list(shard.shape)}")
+        for pair in zip(shard.shape, expected, strict=True):
+            sizes.require_equal(*pair, self.call)
