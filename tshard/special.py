@@ -39,6 +39,8 @@ def handler_for(op: Op) -> Handler | None:
     schema, composite = schema_of(op), composite_kernel(op)
     if op is aten.tensor_split.tensor_indices_or_sections:
         return lambda op, args, kwargs: _split_at_tensor(*args, **kwargs)
+    if op is aten.add.Tensor:
+        return _add
     if composite:  # Autograd unfolds these, except in inference mode and below a decomposition.
         return lambda op, args, kwargs: composite(*args, **kwargs)
     if schema.outs:
@@ -220,6 +222,19 @@ def _embedding_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
     wanted = spec_of(table) if isinstance(table, ShardedTensor) else None
     fits = wanted and wanted.mesh is _first_spec(args, kwargs).mesh and wanted.shape[0] == args[2]
     return run(op, args, kwargs, wanted=wanted if fits else None)
+
+
+def _add(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd adds label smoothing's gradient to the loss's. The sum too needs no building."""
+    for first, second in (args, args[::-1]):
+        if type(first) is ShardedTensor and type(first._value.pending) is PickedGradient:
+            spec = first._value.spec
+            alike = isinstance(second, ShardedTensor) and not kwargs and second.shape == spec.shape
+            if alike and second.stride(-1) == 0 and second.dtype == spec.dtype:
+                rows = spec.replicated(spec.axes_of(spec.ndim - 1)).placements
+                uniform = second[..., 0].redistribute(first.device_mesh, rows).to_local()
+                return wrap(Value.later(spec, uniform, first._value.pending.smoothed(uniform)))
+    return run(op, args, kwargs, True)
 
 
 @handles("_log_softmax_backward_data")

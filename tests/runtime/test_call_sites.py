@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import tshard
 from tests.oracle import TRITON, assert_same, data, place, with_gradients
-from tshard import Replicate, Shard, events
+from tshard import Replicate, Shard, dispatch, events
 from tshard.kernels import backend
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.distributed(2, env=TRITON)]
@@ -48,17 +48,33 @@ def test_rows_stay_sharded(mesh, name, dtype):
         actual = program(x)
     assert max(traffic.nbytes for traffic in seen) <= ROWS * 3 * 4 * (mesh.size() - 1)
     assert actual[1].placements == (Shard(1),)
-    assert_kernels_ran(launches, mesh)
+    if name != "rms_norm" or mesh.device_type == "cuda":  # For CPUs torch unfolds it into `mean`.
+        assert_kernels_ran(launches, mesh)
     tolerance = 1e-4 if dtype == torch.float32 else 0.15
     assert_same(actual, program(whole), atol=tolerance, rtol=tolerance)
 
 
-def test_cross_entropy_backward_is_one_pass_and_sends_nothing(mesh):
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_backward_is_one_pass_and_sends_nothing(mesh, smoothing):
     x = place(data(mesh, ROWS, WIDTH, dtype=torch.float32), mesh, [Shard(1)]).requires_grad_()
-    loss = F.cross_entropy(x, target(x))
+    loss = F.cross_entropy(x, target(x), label_smoothing=smoothing)
     with events.watch() as seen, backend.record() as launches:
         loss.backward()
     assert (seen, len(launches)) == ([], 1)
+
+
+def test_the_ops_that_rms_norm_is_on_a_gpu(mesh):
+    x, weight, gradient = (
+        data(mesh, *shape, seed=seed, dtype=torch.float32)
+        for seed, shape in enumerate([(ROWS, WIDTH), (WIDTH,), (ROWS, WIDTH)])
+    )
+    sharded, aten = place(x, mesh, [Shard(1)]), torch.ops.aten
+    with backend.record() as launches:
+        y, rstd = dispatch.run(aten._fused_rms_norm.default, (sharded, [WIDTH], weight, None), {})
+        gradients = aten._fused_rms_norm_backward(gradient, sharded, [WIDTH], rstd, weight, [1, 1])
+    assert_kernels_ran(launches, mesh)
+    expected = F.rms_norm(x.requires_grad_(), [WIDTH], weight.requires_grad_())
+    assert_same([y, gradients], [expected, torch.autograd.grad(expected, [x, weight], gradient)])
 
 
 def test_embedding_on_a_row_sharded_table(mesh):

@@ -75,27 +75,30 @@ class Program:
         dim = self.random.randrange(-len(shape), len(shape)) if shape else 0
         along = f"{dim}, keepdim={self.random.random() < 0.5}"
         return self.random.choice([
-            "x + y", "x - y", "x * y", "x * 2", "-x", "x + 1", "x.abs()", "torch.where(x > y, x, y)",
-            "x.sum()", f"x.sum({along})", f"x.sum({along})", f"x.amax({along})",
-            f"x.min({along})[0]", f"x.argmax({along}).double()", f"x.cumsum({dim})",
-            f"x.flip({dim})", f"torch.cat([x, y.expand_as(x)], {dim})", "x @ y.expand_as(x).mT",
-            f"torch.stack([y.expand_as(x), x], {dim})", "x[x > 0]", "x[[0, -1]]", "x.float().double()",
-            f"x.sort(dim={dim}, stable=True)[0]", "x.clone().squeeze_()", "x.clone().transpose_(0, -1)",
+            "x + y", "x - y", "x * y", "x * 2", "-x", "x + 1", "x.abs()",
+            "torch.where(x > y, x, y)", "x.sum()", f"x.sum({along})", f"x.sum({along})",
+            f"x.amax({along})", f"x.min({along})[0]", f"x.argmax({along}).double()",
+            f"x.cumsum({dim})", f"x.flip({dim})", f"torch.cat([x, y.expand_as(x)], {dim})",
+            "x @ y.expand_as(x).mT", f"torch.stack([y.expand_as(x), x], {dim})", "x[x > 0]",
+            "x[[0, -1]]", "x.float().double()", f"x.sort(dim={dim}, stable=True)[0]",
+            "x.clone().squeeze_()", "x.clone().transpose_(0, -1)",
         ])  # fmt: skip
 
     def write(self, shape):
+        untracked = ["x.data.add_(1)", "torch._foreach_mul_(x.unbind(), 2)"]
         return self.random.choice([
             "x.add_(y)", "x.sub_(y)", "x.mul_(2)", "x.copy_(y)", "x.zero_()", "x.fill_(3)",
             "x.clamp_(-1, 2)", "x.masked_fill_(y > 0, 2)", "x.cumsum_(0)", "x.__setitem__(0, 5)",
-            "x.__setitem__(x > 1, -2)", "x.__setitem__([0], 4.0)", "torch.add(y.expand_as(x), 1, out=x)",
-            *(["x.neg_()"] if self.tracks else ["x.data.add_(1)", "torch._foreach_mul_(x.unbind(), 2)"]),
+            "x.__setitem__(x > 1, -2)", "x.__setitem__([0], 4.0)",
+            "torch.add(y.expand_as(x), 1, out=x)", *(["x.neg_()"] if self.tracks else untracked),
         ])  # fmt: skip
 
     def smooth(self, shape):
         dim = self.random.randrange(len(shape)) if shape else 0
         return self.random.choice([
-            f"x.mean({dim})", f"x.softmax({dim})", f"x.logsumexp({dim})", "x.square().add(1).norm()",
-            f"x.var({dim}, correction=0)", "torch.layer_norm(x, x.shape[-1:], eps=1.0)",
+            f"x.mean({dim})", f"x.softmax({dim})", f"x.logsumexp({dim})",
+            "x.square().add(1).norm()", f"x.var({dim}, correction=0)",
+            "torch.layer_norm(x, x.shape[-1:], eps=1.0)",
         ])  # fmt: skip
 
     def move(self, shape):

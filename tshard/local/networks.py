@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -143,7 +144,12 @@ def nll_loss(site: Site) -> Function | None:
 
 
 class PickedGradient(Deferred):
-    """The gradient of log-probabilities: in each row, one value at the target's class."""
+    """The gradient of log-probabilities: in each row, one value at the target's class.
+
+    Label smoothing adds one more value, at every class.
+    """
+
+    uniform: Tensor | None = None
 
     def __init__(
         self, shard: Tensor, target: Tensor, picked: Tensor, spans: Sequence[Span]
@@ -157,11 +163,17 @@ class PickedGradient(Deferred):
             return gradient
         column, held = to_local(self.target, self.spans)
         picked = self.picked.where(held, 0).to(gradient.dtype)
-        return gradient.scatter_(-1, column.unsqueeze(-1), picked.unsqueeze(-1))
+        gradient.scatter_(-1, column.unsqueeze(-1), picked.unsqueeze(-1))
+        return gradient if self.uniform is None else gradient.add_(self.uniform.unsqueeze(-1))
+
+    def smoothed(self, uniform: Tensor) -> PickedGradient:
+        total = copy.copy(self)
+        total.uniform = uniform.clone() if self.uniform is None else self.uniform + uniform
+        return total
 
     def through_log_softmax(self, log_probs: Tensor, dtype: torch.dtype) -> Tensor:
         return softmax.cross_entropy_backward(
-            log_probs, log_probs.ndim - 1, self.target, self.picked, self.spans, dtype
+            log_probs, log_probs.ndim - 1, self.target, self.picked, self.spans, dtype, self.uniform
         )
 
 
