@@ -3,6 +3,7 @@
 - Follow: shard only a factor that some operand already shards.
 - Partial passes through little: only where the rule is linear, and not into a larger result.
 - Parameters yield to a batch: where an axis shards both, the parameter is gathered.
+- Otherwise parameters stay sharded: a gathered one repeats its work on every rank.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def shortlist(
     rule, mesh = part.rule, operands[0].mesh
     ranked, contested = [], []
     for axis in range(mesh.ndim):
-        choices = _candidates(rule, axis, operands, results, wanted)
+        choices = _candidates(rule, axis, operands, results, wanted, in_place)
         if in_place:
             choices = _keeping(choices, operands[0].placements[axis])
         free = next((c for c in choices if _is_free(rule, c, axis, operands)), None)
@@ -73,19 +74,24 @@ def shortlist(
 
 
 def _candidates(
-    rule: Rule, axis: int, operands: Sequence[Spec], results: Sequence[Spec], wanted: Spec | None
+    rule: Rule,
+    axis: int,
+    operands: Sequence[Spec],
+    results: Sequence[Spec],
+    wanted: Spec | None,
+    in_place: bool,
 ) -> list[Choice]:
     """In order of preference among equal costs, which never depends on the operands' order."""
     leaders = list(enumerate(operands))
     batches = [(i, spec) for i, spec in leaders if _is_batch(spec, axis)]
-    yields = batches and any(spec.is_parameter and spec.ownership[axis] for spec in operands)
-    if yields:
+    has_parameter = any(spec.is_parameter and spec.ownership[axis] for spec in operands)
+    if batches and has_parameter:
         leaders = batches
     if wanted is not None:
         leaders.append((len(operands), wanted))
     cuts = {cut for i, spec in leaders for cut in followed_cuts(rule, i, spec, axis)}
     shards = [rule.shard(*cut) for cut in sorted(cuts)]
-    if yields and shards:
+    if has_parameter and shards and (batches or not in_place):
         return shards
     partials = [
         choice
@@ -97,9 +103,8 @@ def _candidates(
 
 def _is_batch(spec: Spec, axis: int) -> bool:
     shard = spec.placements[axis]
-    return (
-        isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1) and not spec.is_parameter
-    )
+    is_outermost = isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1)
+    return is_outermost and not spec.is_parameter and axis not in spec.merged_axes
 
 
 def _stays_small(

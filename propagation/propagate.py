@@ -18,6 +18,7 @@ from tshard.propagation.transfers import joint_cost
 
 # Results that stand for the parameter they were made from.
 _PARAMETER_COPIES = ("_to_copy",)
+_RESHAPES = ("_unsafe_view", "squeeze", "view")
 
 
 class Selection(NamedTuple):
@@ -114,10 +115,24 @@ def assemble(call: Call, considered: StrategyType) -> Selection:
     output_specs = tuple(outputs[i] for i in range(len(outputs)))
     if stands_for_parameter(call):
         output_specs = tuple(spec.replace(is_parameter=True) for spec in output_specs)
+    elif call.schema.name in _RESHAPES:
+        output_specs = (_noting_merges(input_specs[0], output_specs[0]),)
     cost = joint_cost(list(zip(call.operands, input_specs, strict=True)))
     return Selection(
         input_specs, output_specs, cost + sum(w.exchange_cost for w in winners), considered
     )
+
+
+def _noting_merges(source: Spec, result: Spec) -> Spec:
+    """Rows of `[1, S/n, H]` look just like a sharded batch, to which parameters would yield."""
+    merged = [
+        axis
+        for axis in result.axes_of(0)
+        if result.placements[axis].groups == 1  # type: ignore[attr-defined]
+        and not source.placements[axis].is_shard(0)
+        and source.ndim > result.ndim
+    ]
+    return result.replace(merged_axes=merged) if merged else result
 
 
 def stands_for_parameter(call: Call) -> bool:

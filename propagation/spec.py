@@ -40,7 +40,8 @@ class Spec:
 
     Immutable and interned, so specs compare and hash by identity. Placements are put in their
     simplest form: a layout that equals plain `Shard(d)` reads back as `Shard(d)`.
-    `is_parameter` marks a module's parameter, or a view or cast of one.
+    `is_parameter` marks a module's parameter, or a view or cast of one. `merged_axes` shard the
+    first dim only because a view merged a later one into it, as with a batch of one sequence.
     """
 
     mesh: Topology
@@ -49,6 +50,7 @@ class Spec:
     dtype: torch.dtype
     strides: Shape
     is_parameter: bool
+    merged_axes: tuple[int, ...]
     ndim: int
     numel: int
     factors: tuple[tuple[Factor, ...], ...]  # Per dim.
@@ -65,6 +67,7 @@ class Spec:
         dtype: torch.dtype = torch.float32,
         strides: Sequence[int] | None = None,
         is_parameter: bool = False,
+        merged_axes: Sequence[int] = (),
     ) -> Spec:
         return _build(
             mesh,
@@ -73,6 +76,7 @@ class Spec:
             dtype,
             dense_strides(shape) if strides is None else tuple(strides),
             is_parameter,
+            tuple(merged_axes),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -91,6 +95,8 @@ class Spec:
 
     def replace(self, **changes: Any) -> Spec:
         names = ("mesh", "shape", "placements", "dtype", "strides", "is_parameter")
+        if not changes.keys() & {"mesh", "shape", "placements"}:
+            changes.setdefault("merged_axes", self.merged_axes)
         return Spec(**{name: getattr(self, name) for name in names} | changes)
 
     def replicated(self, axes: Sequence[int] | None = None) -> Spec:
@@ -146,6 +152,7 @@ def _build(
     dtype: torch.dtype,
     strides: Shape,
     is_parameter: bool,
+    merged_axes: tuple[int, ...] = (),
 ) -> Spec:
     cuts, partial_axes = _sort_placements(mesh, shape, placements, dtype)
     factors: list[tuple[Factor, ...]] = [(Factor(size),) for size in shape]
@@ -163,6 +170,7 @@ def _build(
         "dtype": dtype,
         "strides": strides,
         "is_parameter": is_parameter,
+        "merged_axes": merged_axes,
     }
     key = tuple(fields.values())
     spec = _interned.get(key)
