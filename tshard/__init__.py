@@ -5,9 +5,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tshard.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
 from tshard import special as _special  # noqa: F401  (Registers a kernel with torch.)
 from tshard.checking import RanksDisagree
+from tshard.checkpoint.export import full_state_dict, save_safetensors
+from tshard.checkpoint.job import CheckpointError
+from tshard.checkpoint.materialize import init_parameters
+from tshard.checkpoint.reading import load_safetensors
+from tshard.checkpoint.training import load_checkpoint, save_checkpoint
 from tshard.costs import set_profile
 from tshard.creation import distribute_tensor, empty, full, ones, rand, randn, shard_batch, zeros
 from tshard.fused_matmul import matmul
+from tshard.interop import from_dtensor, to_dtensor
 from tshard.modules import shard_module
 from tshard.op_plan import GatherWarning
 from tshard.propagation import (
@@ -28,6 +34,7 @@ from tshard.tools.simulate import simulate
 DTensor = ShardedTensor
 
 __all__ = [
+    "CheckpointError",
     "CostProfile",
     "DTensor",
     "DeviceMesh",
@@ -45,16 +52,24 @@ __all__ = [
     "dry_run",
     "empty",
     "explain",
+    "from_dtensor",
     "full",
+    "full_state_dict",
     "init_device_mesh",
+    "init_parameters",
+    "load_checkpoint",
+    "load_safetensors",
     "matmul",
     "ones",
     "rand",
     "randn",
     "register_rule",
+    "save_checkpoint",
+    "save_safetensors",
     "set_profile",
     "shard_batch",
     "shard_module",
     "simulate",
+    "to_dtensor",
     "zeros",
 ]

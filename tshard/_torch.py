@@ -183,6 +183,37 @@ def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) 
     return group
 
 
+def flatten(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A nested state dict by the keys that a checkpoint gives it, and each key's path."""
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    return flatten_state_dict(state)
+
+
+def unflatten(flat: dict[str, Any], paths: dict[str, Any]) -> dict[str, Any]:
+    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
+    return unflatten_state_dict(flat, paths)
+
+
+def reset_parameters(module: torch.nn.Module) -> None:
+    """Torch's attention and transformer modules hide this method."""
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None:
+        reset()
+
+
+def strided_shard(dim: int, groups: int) -> Any:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=groups)
+
+
+def split_factor(placement: Any) -> int | None:
+    """The groups of one of DTensor's strided shards."""
+    return getattr(placement, "split_factor", None)
+
+
 # The rest serves torch.compile. Importing Dynamo takes seconds, so nothing here does that.
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -119,9 +119,7 @@ def shard_batch(
     shape, and ranks on the others the same batch. `run_check` verifies the shapes.
     """
     mesh = mesh_of(device_mesh)
-    index = mesh.names.index(axis) if axis in mesh.names else axis
-    if index not in mesh.axes:
-        raise ValueError(f"shard_batch: a {mesh} has axes {mesh.names or mesh.axes}, not {axis!r}")
+    index = mesh.axis_named("shard_batch", axis)
     layout = [Shard(0) if a == index else REPLICATE for a in mesh.axes]
 
     def join(item: Any) -> Any:

@@ -81,6 +81,13 @@ class Mesh(Topology):
             self._groups[axes] = group
         return group
 
+    def axis_named(self, what: str, axis: int | str) -> int:
+        """An axis by its name or number. `what` names the user's call in errors."""
+        index = self.names.index(axis) if axis in self.names else axis
+        if type(index) is not int or index not in self.axes:
+            raise ValueError(f"{what}: a {self} has axes {self.names or self.axes}, not {axis!r}")
+        return index
+
     def position(self, axes: tuple[int, ...]) -> int:
         """This rank's place in `group(axes)`."""
         assert self.coordinate is not None

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events
+from tshard import checking, collectives, events, huggingface
 from tshard.creation import distribute_tensor
 from tshard.layouts import as_placements, make_spec
 from tshard.mesh import Mesh, mesh_of
 from tshard.propagation.factors import LayoutError
-from tshard.propagation.placements import Placement, describe
+from tshard.propagation.placements import REPLICATE, Placement, Shard, describe
 from tshard.tensor import ShardedTensor, mesh_in, spec_of
 
 Layout = tuple[Placement, ...]
@@ -30,6 +30,7 @@ def shard_module(
     *,
     inputs: Mapping[str, Any] | None = None,
     outputs: Mapping[str, Any] | None = None,
+    fully_shard: int | str | None = None,
     src_data_rank: int | None = 0,
 ) -> _M:
     """Shard a model's parameters in place, and return it. Make the optimizer afterwards.
@@ -38,6 +39,9 @@ def shard_module(
     and tied ones stay tied. Buffers stay plain. Values come from `src_data_rank`, as in
     `distribute_tensor`.
 
+    A transformers model's `tp_plan` is a plan too, for the mesh axis named "tp" or else the last.
+    `fully_shard` names the mesh axis of the batch, along which every matrix is then split as well.
+
     `inputs` and `outputs` map glob patterns of submodule names to the placements that the first
     tensor going in or coming out is given. To pin other tensors, map a pattern to a dict from
     their positions or keywords to placements.
@@ -45,26 +49,50 @@ def shard_module(
     live = mesh_of(mesh)
     layouts = resolve_plan(model, live, plan)
     pins = [_resolve_pins(model, live, given or {}) for given in (inputs, outputs)]
+    if fully_shard is not None:
+        axis = live.axis_named("shard_module", fully_shard)
+        layouts = {n: _split(model.get_parameter(n), p, live, axis) for n, p in layouts.items()}
     if src_data_rank is not None and live.coordinate is not None:
         _require_same_model(model, live, layouts)
 
-    owners: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owners.setdefault(parameter, []).append(name)
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        owners.setdefault(buffer, []).append(name)
+    owners = names_by_tensor(model)
     while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
         old, names = owners.popitem()
-        new = _placed(old, live, layouts.get(names[0]), src_data_rank)
-        for name in names:
-            owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, new)
+        replace_tensor(model, names, _placed(old, live, layouts.get(names[0]), src_data_rank))
 
     for module, pinned in pins[0].items():
         module.register_forward_pre_hook(partial(_pin_inputs, live, pinned), with_kwargs=True)
     for module, pinned in pins[1].items():
         module.register_forward_hook(partial(_pin_outputs, live, pinned))
     return model
+
+
+def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Parameters and then buffers. Tied ones have several names."""
+    owners: dict[Tensor, list[str]] = {}
+    for named in (model.named_parameters, model.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            owners.setdefault(tensor, []).append(name)
+    return owners
+
+
+def replace_tensor(model: nn.Module, names: list[str], new: Tensor) -> None:
+    for name in names:
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, new)
+
+
+def _split(parameter: Tensor, layout: Layout, mesh: Mesh, axis: int) -> Layout:
+    """Shard along one more axis, on a dim of its own so that gathering it involves no other axis.
+
+    Vectors stay whole: they take little memory, and each would cost three collectives a step.
+    """
+    free = [dim for dim in range(parameter.ndim) if not any(p.is_shard(dim) for p in layout)]
+    if layout[axis] is not REPLICATE or parameter.ndim < 2 or not free:
+        return layout
+    ranks, sizes = mesh.shape[axis], parameter.shape
+    dim = min(free, key=lambda dim: -(-sizes[dim] // ranks) / max(sizes[dim], 1))  # Most even.
+    return (*layout[:axis], Shard(dim), *layout[axis + 1 :])
 
 
 def _placed(old: Tensor, mesh: Mesh, layout: Layout | None, source: int | None) -> Tensor:
@@ -89,16 +117,33 @@ def _matches(pattern: str, names: Iterable[str], kind: str) -> list[str]:
     return found
 
 
+def _asked_for(
+    model: nn.Module, mesh: Any, pattern: str, wanted: Any, names: Iterable[str]
+) -> dict[str, Layout]:
+    """What one entry of a plan wants for each parameter that it matches."""
+    if not isinstance(wanted, str):
+        return dict.fromkeys(_matches(pattern, names, "parameter"), as_placements(wanted, mesh))
+    # A `tp_plan` names modules too, and lists some that only other configurations have.
+    axes = getattr(mesh, "names", ())
+    axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
+    found = {}
+    for name in names:
+        if fnmatchcase(name, pattern) or fnmatchcase(name.rpartition(".")[0], pattern):
+            placement = huggingface.placement_for(wanted, model, name, mesh.shape[axis])
+            if placement is not REPLICATE:
+                found[name] = tuple(placement if a == axis else REPLICATE for a in range(mesh.ndim))
+    return found
+
+
 def resolve_plan(model: nn.Module, mesh: Any, plan: Mapping[str, Any]) -> dict[str, Layout]:
     """The checked layout of every parameter, under each of its names."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"shard_module: a plan maps patterns to placements; got {plan!r}")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     chosen: dict[Tensor, tuple[str, str, Layout]] = {}
-    for pattern, placements in plan.items():
-        for name in _matches(pattern, parameters, "parameter"):
+    for pattern, wanted in plan.items():
+        for name, layout in _asked_for(model, mesh, pattern, wanted, parameters).items():
             parameter, what = parameters[name], f"shard_module: '{pattern}' on {name}"
-            layout = as_placements(placements, mesh)
             spec = make_spec(what, mesh, tuple(parameter.shape), layout, parameter.dtype)
             if spec.partial_axes:
                 raise LayoutError(f"{what}: a parameter cannot be Partial; shard or replicate it")
@@ -109,6 +154,8 @@ def resolve_plan(model: nn.Module, mesh: Any, plan: Mapping[str, Any]) -> dict[s
                     f"{describe(earlier)}{f' for {alias}, which is tied to it' * (alias != name)}; "
                     "narrow one of the patterns"
                 )
+    if plan and not chosen:
+        raise ValueError(f"shard_module: none of {list(plan)[:3]} shards a parameter of this model")
     for name, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor):
             own = mesh_in(spec_of(parameter))

@@ -161,6 +161,17 @@ class ShardedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return pickling.reduce(self)
 
+    # The protocol of torch.distributed.checkpoint.
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        return chunks.write_items(self, fqn)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return chunks.chunk_list(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return chunks.chunk_at(self, index)
+
 
 _OWN_ATTRIBUTES = ("_value", "_is_marked_parameter", "_has_gradient_hook")
 
@@ -201,6 +212,7 @@ def mesh_in(spec: Spec) -> Mesh:
 
 # These modules build on the class, and its methods call them.
 from tshard import conversions, dispatch, gradients, pickling, shortcuts  # noqa: E402
+from tshard.checkpoint import chunks  # noqa: E402
 
 ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]
 shortcuts.install()

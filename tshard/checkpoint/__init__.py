@@ -1,0 +1,1 @@
+"""Getting a sharded model's values from files, and into them."""

@@ -1,0 +1,68 @@
+"""Files fail on one rank at a time. These helpers make all ranks of the job fail together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from tshard import collectives, events
+from tshard.mesh import mesh_like
+
+_T = TypeVar("_T")
+StrPath = str | os.PathLike[str]
+
+
+class CheckpointError(RuntimeError):
+    """Raised on every rank, when files are missing or damaged, or do not fit the model."""
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def gathered(item: _T) -> list[_T]:
+    """Every rank's item. None returns before all have called."""
+    if not dist.is_initialized():
+        return [item]
+    size, backend = dist.get_world_size(), dist.get_backend()
+    device = "cuda" if "nccl" in backend else "xpu" if "xccl" in backend else "cpu"
+    events.cause = "a checkpoint"
+    return collectives.gather_objects(item, mesh_like(device, [size], range(size), ()))
+
+
+def on_every_rank(doing: str, function: Callable[[], _T]) -> _T:
+    """Run a function that does not communicate, and wait for the other ranks to do so."""
+    failure, report = None, ""
+    try:
+        result = function()
+    except Exception as error:
+        failure, is_ours = error, isinstance(error, CheckpointError)
+        report = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    reports = gathered(report)
+    for who, report in enumerate(reports):
+        if report:
+            where = "" if len(set(reports)) == 1 else f" on rank {who}"
+            raise CheckpointError(f"cannot {doing}{where}: {report}") from failure
+    return result
+
+
+def on_first_rank(doing: str, function: Callable[[], _T]) -> _T | None:
+    return on_every_rank(doing, lambda: function() if rank() == 0 else None)
+
+
+def flush(path: Path) -> None:
+    """Put a file, or a folder's entries, on the disk."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -1,0 +1,127 @@
+"""Conversion to and from torch's DTensor. Where both have the layout, they share memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from tshard import _torch
+from tshard.conversions import from_local, gradient_for, to_local
+from tshard.layouts import as_placements
+from tshard.mesh import mesh_of
+from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
+from tshard.propagation.spec import Shape, Spec
+from tshard.propagation.topology import Topology
+from tshard.tensor import ShardedTensor, spec_of
+
+if TYPE_CHECKING:  # Importing it takes a second.
+    from torch.distributed.tensor import DTensor
+
+_COMMON_REDUCTIONS = ("sum", "avg", "max", "min", "product")
+
+
+def to_dtensor(tensor: ShardedTensor) -> DTensor:
+    """The same values as a torch DTensor. `groups` and `unit` become plain `Shard`."""
+    if not isinstance(tensor, ShardedTensor):
+        raise TypeError(f"to_dtensor takes a ShardedTensor, not a {type(tensor).__name__}")
+    return _ToDTensor.apply(tensor)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def from_dtensor(tensor: DTensor) -> ShardedTensor:
+    """The same values as a ShardedTensor. A placement that tshard lacks becomes `Replicate`."""
+    from torch.distributed.tensor import DTensor
+
+    if not isinstance(tensor, DTensor):
+        raise TypeError(f"from_dtensor takes a torch DTensor, not a {type(tensor).__name__}")
+    return _FromDTensor.apply(tensor)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _ToDTensor(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> DTensor:
+        from torch.distributed.tensor import DTensor
+
+        spec = spec_of(tensor)
+        placements = _their_layout(spec)
+        ours = _our_layout(placements, mesh_of(tensor.device_mesh), spec.shape)
+        tensor = tensor.redistribute(None, ours)
+        return DTensor.from_local(
+            to_local(tensor),
+            tensor.device_mesh,
+            placements,
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Tensor:
+        return from_dtensor(gradient) if hasattr(gradient, "placements") else gradient
+
+
+class _FromDTensor(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> ShardedTensor:
+        from torch.distributed import tensor as theirs
+
+        mesh, shape = mesh_of(tensor.device_mesh), tuple(tensor.shape)
+        placements = list(tensor.placements)
+        ours = _our_layout(placements, mesh, shape)
+        if ours is None:
+            known = (theirs.Shard, theirs.Partial)
+            placements = [p if type(p) in known else theirs.Replicate() for p in placements]
+            tensor = tensor.redistribute(placements=placements)
+            ours = _our_layout(placements, mesh, shape)
+        local = tensor.to_local()
+        local = local.wait() if hasattr(local, "wait") else local
+        result = from_local(local, tensor.device_mesh, ours, False, shape, tensor.stride(), None)
+        ctx.spec = spec_of(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return to_dtensor(gradient_for(ctx.spec, gradient))
+
+
+def _their_layout(spec: Spec) -> list[Any]:
+    from torch.distributed import tensor as theirs
+
+    def plain(placement: Placement) -> Any:
+        if isinstance(placement, Shard):
+            return theirs.Shard(placement.dim)
+        if isinstance(placement, Partial) and placement.reduce_op in _COMMON_REDUCTIONS:
+            return theirs.Partial(placement.reduce_op)
+        return theirs.Replicate()
+
+    layout = [plain(placement) for placement in spec.placements]
+    for dim in range(spec.ndim):
+        if len(axes := spec.axes_of(dim)) == 2:
+            nested = list(layout)
+            nested[axes[0]] = _torch.strided_shard(dim, spec.mesh.shape[axes[1]])
+            ours = _our_layout(nested, spec.mesh, spec.shape)
+            if ours and all(ours[axis] is spec.placements[axis] for axis in axes):
+                layout = nested
+    return layout
+
+
+def _our_layout(placements: list[Any], mesh: Topology, shape: Shape) -> list[Placement] | None:
+    """Besides the plain placements, this knows FSDP2's: shards of tensor-parallel shards."""
+    from torch.distributed import tensor as theirs
+
+    plain = (theirs.Shard, theirs.Replicate, theirs.Partial)
+    layout = list(as_placements([p if type(p) in plain else REPLICATE for p in placements], mesh))
+    for axis, placement in enumerate(placements):
+        if type(placement) in plain:
+            continue
+        groups, dim = _torch.split_factor(placement), getattr(placement, "dim", None)
+        others = [a for a, p in enumerate(placements) if a != axis and getattr(p, "dim", -1) == dim]
+        if groups is None or dim is None or len(others) != 1:
+            return None
+        (outer,) = others
+        fits = outer > axis and mesh.shape[outer] == groups and type(placements[outer]) in plain
+        if not fits or not shape[dim] or shape[dim] % (groups * mesh.shape[axis]):
+            return None
+        layout[axis] = Shard(dim, groups=groups)
+        layout[outer] = Shard(dim, unit=shape[dim] // groups)
+    return layout
