@@ -3,7 +3,7 @@
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tshard.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
-from tshard import special as _special  # noqa: F401  (Registers a kernel with torch.)
+from tshard import overrides as _overrides  # noqa: F401  (Registers kernels with torch.)
 from tshard.checking import RanksDisagree
 from tshard.checkpoint.export import full_state_dict, save_safetensors
 from tshard.checkpoint.job import CheckpointError

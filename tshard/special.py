@@ -14,6 +14,7 @@ from tshard.conversions import laid_out_like
 from tshard.dispatch import Handler, run
 from tshard.kernels.boxes import extent
 from tshard.local.networks import PickedGradient
+from tshard.overrides import OVERRIDES
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec
@@ -37,8 +38,10 @@ def handles(names: str) -> Callable[[Handler], Handler]:
 
 def handler_for(op: Op) -> Handler | None:
     schema, composite = schema_of(op), composite_kernel(op)
-    if op is aten.tensor_split.tensor_indices_or_sections:
-        return lambda op, args, kwargs: _split_at_tensor(*args, **kwargs)
+    if op in OVERRIDES:
+        return lambda op, args, kwargs: OVERRIDES[op](*args, **kwargs)
+    if op.namespace == "c10d":
+        return _communicate
     if op is aten.add.Tensor:
         return _add
     if composite:  # Autograd unfolds these, except in inference mode and below a decomposition.
@@ -62,6 +65,15 @@ def _draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if given.get("dropout_p", 1) and not next(leaves(given, ShardedTensor)).is_meta:
         randomness.check_generators(op, mesh_in(_first_spec(args, kwargs)), given.get("generator"))
     return run(op, args, kwargs)
+
+
+def _communicate(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """A user's own collective writes without saying so, which only a whole tensor survives."""
+    for tensor in leaves((args, kwargs), ShardedTensor):
+        if spec_of(tensor).shard_axes:
+            raise TypeError(f"{op} cannot take {spec_of(tensor)}; pass to_local() or full_tensor()")
+    plain = map_leaves(lambda t: settled(t._value).local, (args, kwargs), ShardedTensor)
+    return op(*plain[0], **plain[1])
 
 
 @handles("detach")
@@ -248,16 +260,3 @@ def _cross_entropy_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
             local = picked.through_log_softmax(value.local, dtype)
             return wrap(Value(value.spec.replace(dtype=dtype), local))
     return run(op, args, kwargs)
-
-
-def _split_at_tensor(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
-    """Torch reads these indices from memory, without dispatching."""
-    whole = indices.full_tensor() if isinstance(indices, ShardedTensor) else indices
-    split = composite_kernel(aten.tensor_split.tensor_indices_or_sections)
-    assert split is not None
-    return split(tensor, whole, dim)
-
-
-_library = torch.library.Library("aten", "IMPL")
-for _key in ("AutogradCPU", "AutogradCUDA"):
-    _library.impl("tensor_split.tensor_indices_or_sections", _split_at_tensor, _key)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -104,6 +104,14 @@ class ShardedTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         """A copy: an array cannot share memory with several ranks."""
         return self.full_tensor().clone().numpy(force=force)
+
+    def _needs_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{spec_of(self)} has no single block of memory to share or walk through; "
+            "use to_local() or full_tensor()"
+        )
+
+    __dlpack__ = apply_ = share_memory_ = _needs_memory
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)

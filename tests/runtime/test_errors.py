@@ -94,6 +94,19 @@ def test_an_index_outside_a_sharded_table(mesh, bad):
 
 
 @pytest.mark.distributed(2)
+def test_calls_that_need_one_block_of_memory(mesh):
+    x = place(data(mesh, 4), mesh, [Shard(0)])
+    for call in (x.__dlpack__, x.share_memory_, lambda: x.apply_(abs), lambda: dist.all_reduce(x)):
+        with pytest.raises(TypeError, match=r"to_local\(\) or full_tensor"):
+            call()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        nn.Parameter(data(mesh, 4)).data = x
+    total = x.sum()
+    dist.all_reduce(total)
+    assert_same(total, 2 * data(mesh, 4).sum())
+
+
+@pytest.mark.distributed(2)
 def test_a_large_gather_warns_once(mesh, monkeypatch):
     monkeypatch.setattr("tshard.op_plan.warned", set())
     x = tshard.zeros(17 << 20, dtype=torch.uint8, device_mesh=mesh, placements=[Shard(0)])

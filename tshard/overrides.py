@@ -1,0 +1,46 @@
+"""Two ops whose kernels touch a tensor's memory before dispatch could reach a subclass.
+
+They are wrapped at autograd's level, for all tensors. Plain ones behave as before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard.propagation.schemas import Op, composite_kernel
+from tshard.tensor import ShardedTensor
+
+aten = torch.ops.aten
+
+
+def _torchs_own(op: Op, *args: Any) -> Any:
+    kernel = composite_kernel(op)
+    assert kernel is not None
+    return kernel(*args)
+
+
+def _split_at_tensor(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
+    whole = indices.full_tensor() if isinstance(indices, ShardedTensor) else indices
+    return _torchs_own(aten.tensor_split.tensor_indices_or_sections, tensor, whole, dim)
+
+
+def _can_take_data(tensor: Tensor, other: Tensor) -> Any:
+    """After `plain.data = sharded` the plain tensor would point at no memory."""
+    if isinstance(other, ShardedTensor) and not isinstance(tensor, ShardedTensor):
+        return False
+    return _torchs_own(aten._has_compatible_shallow_copy_type.default, tensor, other)
+
+
+OVERRIDES: dict[Op, Callable[..., Any]] = {
+    aten.tensor_split.tensor_indices_or_sections: _split_at_tensor,
+    aten._has_compatible_shallow_copy_type.default: _can_take_data,
+}
+
+_library = torch.library.Library("aten", "IMPL")
+for _op, _kernel in OVERRIDES.items():
+    for _key in ("AutogradCPU", "AutogradCUDA"):
+        _library.impl(_op, _kernel, _key)
