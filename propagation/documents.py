@@ -33,7 +33,9 @@ def read_document(
     if not isinstance(document, dict) or document.pop("format", None) != kind:
         raise ValueError(f'{path} is not a {kind} file: it lacks "format": "{kind}"')
     found = document.pop("version", None)
-    if type(found) is not int or not 1 <= found <= version:
+    if type(found) is not int:
+        raise ValueError(f'{path} has version {found!r}; write a whole number: "version": 1')
+    if not 1 <= found <= version:
         raise ValueError(
             f"{path} has version {found!r}, and this tshard reads up to version {version}; "
             "correct the file or upgrade tshard"

@@ -60,6 +60,7 @@ def test_a_profile_saved_on_windows_loads(tmp_path, encoding):
     [
         ('"version": 1', '"version": 2', "upgrade tshard"),
         ("4e-05", '"40 us"', 'in "across_hosts", .*latency must be a positive number'),
+        ('"version": 1', '"version": "1"', "write a whole number"),
         ("4e-05", "NaN", "positive number"),
         ("across_hosts", "between_hosts", "unknown keys"),
     ],
