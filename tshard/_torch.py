@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -118,6 +119,7 @@ def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
             stack[:] = original()
         return stack
 
+    keep_from_dynamo(format_stack)
     stacks.format_stack = format_stack
     torch.set_anomaly_enabled(True, was_on and checked)
     try:
@@ -125,6 +127,34 @@ def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
     finally:
         stacks.format_stack = original
         torch.set_anomaly_enabled(was_on, checked)
+
+
+@contextmanager
+def before_functional_collectives(
+    names: Iterable[str], observer: Callable[..., None]
+) -> Iterator[None]:
+    """Call `observer(name, *args)` whenever one of these ops runs on real tensors."""
+    inside = threading.local()  # Some are written in terms of others.
+
+    def watched(name: str, kernel: Any) -> Callable[..., Any]:
+        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            is_nested, inside.is_set = getattr(inside, "is_set", False), True
+            try:
+                if not is_nested:
+                    observer(name, *args)
+                return kernel.call_boxed(keys, *args, **kwargs)
+            finally:
+                inside.is_set = is_nested
+
+        keep_from_dynamo(run)
+        return run
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for name in (name for name in names if hasattr(torch.ops._c10d_functional, name)):
+            for key in ("CPU", "CUDA"):
+                kernel = torch.library.get_kernel(f"_c10d_functional::{name}", key)
+                library.impl(name, watched(name, kernel), key, with_keyset=True)
+        yield
 
 
 def remembered_by(node: Any) -> Any:

@@ -188,6 +188,17 @@ def mesh_like(device_type: str, shape: Sequence[int], ranks: Sequence[int], name
     return mesh_of(DeviceMesh(device_type, grid, mesh_dim_names=tuple(names) or None))
 
 
+def find_group(name: str) -> tuple[Mesh, tuple[int, ...]] | None:
+    """A mesh in use, and those of its axes, whose process group has this name."""
+    for mesh in _meshes.values():
+        if mesh.coordinate is not None and mesh.world is dist.group.WORLD:
+            own = {(axis,): mesh.device_mesh.get_group(axis) for axis in mesh.axes}
+            for axes, group in (*own.items(), *mesh._groups.items()):
+                if group.group_name == name:
+                    return mesh, axes
+    return None
+
+
 def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:
     """A mesh of which all these are slices."""
     for candidate in (*meshes, mesh_of(_torch.root_of(meshes[0].device_mesh))):

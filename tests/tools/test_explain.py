@@ -197,3 +197,24 @@ def test_the_page_is_self_contained_and_escapes_user_text(mesh, tmp_path):
         assert not {"script", "img", "link", "src", "href"} & set(tags)
         assert hostile in texts and "sum(0; 1)" in texts
         assert any(text.endswith("# </dd><script>é") for text in texts)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_graphs_collectives_count_too(mesh, backend):
+    def step(x):
+        y = (x.redistribute(mesh, [Shard(1)]) @ weight).tanh()
+        return y * x.redistribute(mesh, [Replicate()])
+
+    x = distribute_tensor(torch.randn(5, 6), mesh, [Shard(0)])
+    weight = distribute_tensor(torch.randn(6, 6), mesh, [Shard(0)])
+    with explain() as eager:
+        expected = step(x)
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    with explain() as outer:
+        compiled(x)  # Tracing adds nothing.
+        with explain() as inner:
+            result = compiled(x)
+    traffic = [sorted((e.kind, e.nbytes) for e in r.collectives) for r in (eager, inner, outer)]
+    assert len(traffic[0]) == 3 and traffic[1:] == [traffic[0], sorted(traffic[0] * 2)]
+    assert {entry.line.file for entry in inner.collectives} == {__file__}
+    torch.testing.assert_close(result.full_tensor(), expected.full_tensor())

@@ -16,7 +16,7 @@ from tshard.propagation.placements import describe
 from tshard.propagation.propagate import Selection
 from tshard.propagation.strategies import OpStrategy, Strategy
 from tshard.propagation.transfers import transfer_cost
-from tshard.tools import origins
+from tshard.tools import graph_traffic, origins
 from tshard.tools.report import Alternative, Entry, Move, Report
 
 _FALLBACKS = {
@@ -57,7 +57,7 @@ def explain() -> Iterator[Report]:
     events.observers.append(on_traffic)
     events.fallback_observers.append(on_fallback)
     try:
-        with origins.tracing():
+        with origins.tracing(), graph_traffic.watching(on_traffic):
             yield report
     finally:
         events.observers.remove(on_traffic)

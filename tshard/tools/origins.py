@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -42,7 +41,8 @@ class _Stack(list[str]):
 _names = WeakIdKeyDictionary()  # Of modules, as seen from the outermost one that was called.
 _owners = WeakIdKeyDictionary()  # Parameter -> its module's name.
 _latest: dict[str | None, Origin] = {}  # By module name.
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_TYPED_CODE = ("<stdin>", "<string>", "<doctest")
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _origin_of(frames: list[FrameType]) -> Origin:
-    shown = [frame for frame in frames if not _is_plumbing(frame.f_code.co_filename)]
+    shown = [frame for frame in frames if not _is_plumbing(frame)]
     own = next((frame for frame in shown if not _is_installed(frame.f_code.co_filename)), None)
     calls = [frame for frame in frames if frame.f_code is _torch.MODULE_CALL_CODE]
     return Origin(
@@ -107,10 +107,13 @@ def _is_installed(file: str) -> bool:
     return f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file
 
 
-@lru_cache(maxsize=1024)
-def _is_plumbing(file: str) -> bool:
+def _is_plumbing(frame: FrameType) -> bool:
+    """Python's, torch's and our own code, and what the compiler generates."""
+    file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    if file.startswith("<"):
+        return module != "__main__" and not file.startswith(_TYPED_CODE)
     is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
-    return is_standard or file.startswith(events.LIBRARIES)
+    return is_standard or file.startswith(events.LIBRARIES) or module.startswith("torch._")
 
 
 def _line(frame: FrameType) -> Line:

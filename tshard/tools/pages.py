@@ -19,7 +19,7 @@ _STYLE = """
 .tshard dl {
   display: grid; grid-template-columns: max-content 1fr; gap: 1px 12px; margin: 4px 0; }
 .tshard dt { opacity: .7; }
-.tshard dd { margin: 0; }
+.tshard dd { margin: 0; white-space: pre-wrap; }
 .tshard dd, .tshard figure { font: 12.5px/1.6 ui-monospace, monospace; }
 .tshard summary { cursor: pointer; opacity: .7; }
 .tshard details > div { display: flex; flex-wrap: wrap; gap: 0 32px; }
