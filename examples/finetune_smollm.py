@@ -1,0 +1,137 @@
+"""Fine-tune SmolLM2 in parallel, resume on any number of ranks, and export it for transformers.
+
+torchrun --standalone --nproc-per-node 2 examples/finetune_smollm.py --steps 3 --checkpoint run
+torchrun --standalone --nproc-per-node 3 examples/finetune_smollm.py --checkpoint run --export out
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from huggingface_hub import snapshot_download
+
+import tshard
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = [
+    ("What is a shard?", "The part of a tensor that one rank holds."),
+    ("What is a mesh?", "A grid of devices with named axes."),
+    ("What is a rank?", "One process of a parallel job."),
+    ("What does Replicate mean?", "Every rank holds the same values."),
+    ("What does Partial mean?", "Each rank holds one term of a sum."),
+    ("What is an all-reduce?", "A sum whose result reaches every rank."),
+    ("What is an all-gather?", "Every rank collects all of the shards."),
+    ("What is a checkpoint?", "The state of a run, saved to resume it."),
+]
+BATCH = 4
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--tiny", action="store_true", help="a small random model; no download")
+    parser.add_argument("--parallel", choices=["tensor", "fully-sharded"], default="tensor")
+    parser.add_argument("--steps", type=int, default=6, help="the step to stop at")
+    parser.add_argument("--checkpoint", type=Path, help="save here, and resume from here")
+    parser.add_argument("--export", type=Path, help="write safetensors here at the end")
+    return parser.parse_args(arguments)
+
+
+def say(text):
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def describe(options):
+    """The folder of weights, the config and the tokenizer. The tiny model has only a config."""
+    if options.tiny:
+        sizes = {"hidden_size": 36, "intermediate_size": 64, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+        config = transformers.LlamaConfig(
+            **sizes, **heads, vocab_size=257, tie_word_embeddings=True
+        )
+        return None, config, None
+    folder = options.model
+    if not os.path.isdir(folder):
+        folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return folder, config, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def batch_at(step, tokenizer):
+    """The whole batch. It depends only on the step, so a resumed run sees the same data."""
+    rows = []
+    for i in range(step * BATCH, (step + 1) * BATCH):
+        question, answer = CHATS[i % len(CHATS)]
+        if tokenizer is None:
+            rows.append(list(f"{question} {answer}".encode()))
+        else:
+            chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            rows.append(tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"])
+    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(r) for r in rows], True, -100)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+
+def fine_tune(mesh, options):
+    """Return the loss of each step that this run takes."""
+    folder, config, tokenizer = describe(options)
+    with torch.device("meta"):  # So no rank ever holds the whole model.
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if options.parallel == "tensor":
+        tshard.shard_module(model, mesh, model.tp_plan)
+        batch_layout = [tshard.Replicate()]
+    else:
+        tshard.shard_module(model, mesh, {}, fully_shard=0)
+        batch_layout = [tshard.Shard(0)]
+    torch.manual_seed(0)
+    if folder is None:
+        tshard.init_parameters(model)
+    else:
+        tshard.load_safetensors(folder, model)
+    held = sum(p.to_local().numel() for p in model.parameters())
+    say(f"{mesh.size()} ranks; the first holds {held:,} of {model.num_parameters():,} parameters")
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    start, losses = 0, []
+    if options.checkpoint and (options.checkpoint / ".metadata").exists():
+        start = tshard.load_checkpoint(options.checkpoint, model, optimizer)["step"]
+        say(f"Resumed after step {start}")
+    for step in range(start, options.steps):
+        batch = {
+            name: tshard.distribute_tensor(tensor, mesh, batch_layout, src_data_rank=None)
+            for name, tensor in batch_at(step, tokenizer).items()
+        }
+        loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())  # Every rank takes part in this.
+        say(f"Step {step + 1}: loss {losses[-1]:.6f}")
+
+    if options.checkpoint and losses:
+        tshard.save_checkpoint(options.checkpoint, model, optimizer, extra={"step": options.steps})
+        say(f"Saved {options.checkpoint}")
+    if options.export:
+        tshard.save_safetensors(options.export, model)
+        if tokenizer is not None and dist.get_rank() == 0:
+            tokenizer.save_pretrained(options.export)
+        say(f"Exported {options.export}")
+    return losses
+
+
+def main():
+    options = parse()
+    device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    fine_tune(tshard.init_device_mesh(device, (dist.get_world_size(),)), options)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
