@@ -42,11 +42,14 @@ torch-2.11 := torch==2.11.0 triton==3.6.0
 torch-2.13 := torch==2.13.0 triton==3.7.1
 torch-newest := --upgrade torch
 
-test-torch-%:
-	$(PYTHON) -m venv .venvs/torch-$*
-	.venvs/torch-$*/bin/pip install --quiet $(torch-$*)
-	.venvs/torch-$*/bin/pip install --quiet --editable '.[test]'
+test-torch-%: .venvs/torch-%/installed
 	.venvs/torch-$*/bin/python -m pytest
+
+.PRECIOUS: .venvs/torch-%/installed
+.venvs/torch-%/installed: pyproject.toml
+	$(PYTHON) -m venv .venvs/torch-$*
+	.venvs/torch-$*/bin/pip install --quiet $(torch-$*) --editable '.[test]'
+	touch $@
 
 extras-demo := models
 extras-test := dev
