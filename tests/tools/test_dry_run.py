@@ -50,6 +50,14 @@ def test_memory_and_links_of_a_thousand_ranks():
     assert spread.collectives[-1].cost == CPU.across_hosts.seconds(28)
 
 
+def test_random_values_take_only_a_shards_memory():
+    def job(mesh):
+        x = tshard.randn(2**18, 1024, device_mesh=mesh, placements=[Shard(0)])
+        assert torch.rand_like(x).to_local().shape == (256, 1024)
+
+    assert 2 * MIB <= dry_run(job, 1024).peak_bytes <= 3 * MIB
+
+
 def test_attention_keeps_no_matrix_of_scores():
     def job(mesh):
         q = tshard.zeros(1, 8, 8192, 32, device_mesh=mesh, placements=[Shard(1)])

@@ -21,9 +21,12 @@ def random_fill(site: Site) -> Function:
     """A GPU generates just its shard. Torch's CPU generator cannot skip ahead, so it draws all."""
     call, spec = site.call, site.outputs[0]
     narrowings = [LocalMove(plan_step(s.replicated(), s), site.here) for s in site.outputs]
-    source = call.operands[0]
+    source, distribution = call.operands[0], _distribution(site)
 
     def draw_whole(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if shard.is_meta and distribution and kwargs.get("device") is None:
+            # A dry run should hold what a GPU would.
+            return site.op(shard if call.written else site.blank(spec, shard), *args, **kwargs)
         whole = shard.new_empty_strided(source.shape, source.strides)
         if call.schema.name != "native_dropout":
             drawn = narrowings[0](site.op(whole, *args, **kwargs), borrow=bool(call.written))
@@ -31,7 +34,6 @@ def random_fill(site: Site) -> Function:
         noise, kept = site.op(torch.ones_like(whole), *args, **kwargs)
         return shard * narrowings[0](noise, borrow=True), narrowings[1](kept)
 
-    distribution = _distribution(site)
     if site.mesh.device_type not in BY_INDEX or distribution is None:
         return draw_whole
     spans = [site.spans(spec, dim) for dim in range(spec.ndim)]
