@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tshard.propagation.placements import REPLICATE, SUM, Partial, Shard, describe
+from tshard.propagation.placements import REPLICATE, SUM, Partial, describe
 from tshard.propagation.regions import count_elements, overlap
 from tshard.propagation.spec import Coordinate, Spec
 
@@ -80,51 +80,59 @@ def _wire_dtype(source: torch.dtype, target: torch.dtype, reduces: bool) -> torc
 def plan_step(source: Spec, target: Spec) -> Step:
     """The single step between two layouts. Only axes that hold missing data take part."""
     mesh = source.mesh
-    counts = mesh.shape
-    gathered = [
-        axis
-        for axis in source.shard_axes
-        if source.ownership[axis] != target.ownership[axis] and counts[axis] > 1
-    ]
-    reduced = tuple(
-        axis
-        for axis in source.partial_axes
-        if source.placements[axis] is not target.placements[axis] and counts[axis] > 1
-    )
-    if not (gathered or reduced) or source.numel == 0:
+    gathered_dims: set[int] = set()
+    axes: tuple[int, ...] = ()
+    reduced: tuple[int, ...] = ()
+    # `wanted` is what a rank's group wants: narrowing along other axes comes first.
+    wanted, ranks, terms, copies = list(target.largest_shard), 1, 1, 1
+    is_displaced = False
+    for axis, count in enumerate(mesh.shape):
+        old, new = source.ownership[axis], target.ownership[axis]
+        if count == 1:
+            continue
+        if old and old != new:
+            gathered_dims.add(old[0])
+            is_displaced = is_displaced or _passes_to_another_axis(axis, source, target)
+        elif axis in source.partial_axes and source.placements[axis] is not target.placements[axis]:
+            reduced += (axis,)
+            terms *= count
+        else:
+            continue
+        axes += (axis,)
+        ranks *= count
+        if new:
+            wanted[new[0]] *= count
+        else:
+            copies *= count
+    if not axes or source.numel == 0:
         return Step(source, target, Collective.NONE)
 
-    axes = tuple(sorted((*gathered, *reduced)))
-    gathered_dims = {source.ownership[axis][0] for axis in gathered}
-    # What a rank has that its group wants: narrowing along other axes comes first.
-    wanted, copies = list(target.largest_shard), 1
-    for axis in axes:
-        placement = target.placements[axis]
-        if isinstance(placement, Shard):
-            wanted[placement.dim] *= counts[axis]
-        else:
-            copies *= counts[axis]
-    offered = math.prod(
-        [
-            held if dim in gathered_dims else min(held, wanted[dim])
-            for dim, held in enumerate(source.largest_shard)
-        ]
-    )
-    ranks, result = mesh.count(axes), math.prod(target.largest_shard)
-    elements = max(offered * copies, result * mesh.count(reduced))
+    offered = copies
+    for dim, held in enumerate(source.largest_shard):
+        offered *= held if dim in gathered_dims else min(held, wanted[dim])
+    result, foreign = math.prod(target.largest_shard), (ranks - 1) / ranks
+    elements = max(offered * foreign, result * terms * (1 if is_displaced else foreign))
 
     collective = Collective.ALL_TO_ALL
-    if copies == 1 and not gathered:
+    if copies == 1 and not gathered_dims:
         collective = Collective.REDUCE_SCATTER
     elif copies == ranks:
         kind = source.placements[reduced[0]] if reduced else None
-        if not gathered and isinstance(kind, Partial) and can_sum(kind.family, target.dtype):
-            collective, elements = Collective.ALL_REDUCE, 2 * result
+        if not gathered_dims and isinstance(kind, Partial) and can_sum(kind.family, target.dtype):
+            collective, elements = Collective.ALL_REDUCE, 2 * result * foreign
         elif not _narrows(source, target, gathered_dims):  # Else most pieces would be padding.
             collective = Collective.ALL_GATHER
-    itemsize = _wire_dtype(source.dtype, target.dtype, bool(reduced)).itemsize
-    volume = elements * itemsize * (ranks - 1) / ranks
+    volume = elements * _wire_dtype(source.dtype, target.dtype, bool(reduced)).itemsize
     return Step(source, target, collective, axes, reduced, volume, mesh.link(axes).seconds(volume))
+
+
+def _passes_to_another_axis(axis: int, source: Spec, target: Spec) -> bool:
+    """Then some rank holds none of what it needs, as when a 2-D layout is transposed."""
+    cut = source.ownership[axis][:2]
+    for other in target.shard_axes:
+        if target.ownership[other][:2] == cut and other != axis and target.mesh.shape[other] > 1:
+            return True
+    return False
 
 
 def _narrows(source: Spec, target: Spec, dims: set[int]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Shard
 from tshard.propagation.spec import Coordinate, Spec
-from tshard.propagation.steps import Collective, Step, bytes_sent, plan_step
+from tshard.propagation.steps import Collective, Step, bytes_sent, can_sum, plan_step
 
 _EXHAUSTIVE_AXES = 3  # Up to this many changing axes, every order and grouping is tried.
 
@@ -69,45 +69,23 @@ def plan_transfer(source: Spec, target: Spec) -> TransferPlan:
         steps, cost = plan_transfer(source, whole)
         return TransferPlan((*steps, Step(whole, target, Collective.NONE)), cost)
 
-    direct = plan_step(source, target)
-    best = TransferPlan((direct,), direct.cost)
-    if not direct.axes or direct.cost <= 2 * min(link.latency for link in source.mesh.links):
+    best = _hop(source, target)
+    if best.cost <= 2 * min(link.latency for link in source.mesh.links):
         return best  # Two collectives could not even start in that time.
-    return min(best, _by_stages(source, target), *_by_scatter(direct), key=lambda plan: plan.cost)
-
-
-def _by_stages(source: Spec, target: Spec) -> TransferPlan:
-    """The shortest path through layouts in which some axes already have their final placement."""
     changing = [
         axis
         for axis, (old, new) in enumerate(zip(source.placements, target.placements, strict=True))
         if old is not new
     ]
-    stays_sharded = source.shard_axes and target.shard_axes
-    reached = [(frozenset[int](), source, TransferPlan((), 0.0))]
-    for done in _stages(source, target, changing):
-        try:
-            stop = target.with_placements(
-                [target.placements[a] if a in done else p for a, p in enumerate(source.placements)]
-            )
-        except LayoutError:
-            continue
-        if stays_sharded and not stop.shard_axes:
-            continue
-        routes = []
-        for earlier, start, (steps, cost) in reached:
-            if earlier < done:
-                step = plan_step(start, stop)
-                routes.append(TransferPlan((*steps, step), cost + step.cost))
-        reached.append((done, stop, min(routes, key=lambda plan: plan.cost)))
-    return reached[-1][2]
+    for order, may_merge in _orders(source, target, changing):
+        best = _improve(best, order, may_merge)
+    return best
 
 
-def _stages(source: Spec, target: Spec, changing: list[int]) -> list[frozenset[int]]:
-    """The sets of finished axes worth stopping at, smallest first."""
-    sizes = range(1, len(changing) + 1)
+def _orders(source: Spec, target: Spec, changing: list[int]) -> list[tuple[Sequence[int], bool]]:
+    """Orders in which to finish the axes, and whether to try merging neighbours into one step."""
     if len(changing) <= _EXHAUSTIVE_AXES:
-        return [frozenset(done) for n in sizes for done in itertools.combinations(changing, n)]
+        return [(order, True) for order in itertools.permutations(changing)]
 
     def urgency(axis: int) -> tuple[int, float]:
         """Shrink first and grow last, so that slow axes carry the tensor at its smallest."""
@@ -115,27 +93,55 @@ def _stages(source: Spec, target: Spec, changing: list[int]) -> list[frozenset[i
         growth = isinstance(was, Shard) - isinstance(will, Shard) - (was is REPLICATE)
         return growth, growth * source.mesh.links[axis].bandwidth
 
-    orders = (sorted(changing, key=urgency), changing, changing[::-1])
-    return list(dict.fromkeys(frozenset(order[:n]) for n in sizes for order in orders))
+    return [(sorted(changing, key=urgency), True), (changing, False), (changing[::-1], False)]
 
 
-def _by_scatter(direct: Step) -> list[TransferPlan]:
-    """In place of gathering all terms of a reduction: reduce a part each, then gather."""
-    source, target = direct.source, direct.target
-    if not (direct.collective is Collective.ALL_GATHER and direct.reduced_axes and source.ndim):
-        return []
-    dim = max(range(source.ndim), key=source.largest_shard.__getitem__)
+def _improve(best: TransferPlan, order: Sequence[int], may_merge: bool) -> TransferPlan:
+    """A cheaper plan if there is one through layouts in which a prefix of `order` is finished."""
+    source, target = best.steps[0].source, best.steps[-1].target
+    stays_sharded = source.shard_axes and target.shard_axes
+    stop, reached = source, {source: TransferPlan((), 0.0)}
+    for done in range(1, len(order) + 1):
+        placements = list(target.placements)
+        for axis in order[done:]:
+            placements[axis] = stop.placements[axis]
+        try:
+            stop = target.with_placements(placements)
+        except LayoutError:
+            continue
+        if stays_sharded and stop is not target and stop.largest_shard == stop.shape:
+            continue
+        cheapest, route = best.cost, None
+        for start, plan in reached.items():
+            if plan.cost < cheapest and plan.cost + (hop := _hop(start, stop)).cost < cheapest:
+                cheapest, route = plan.cost + hop.cost, plan.steps + hop.steps
+        if not may_merge:
+            reached.clear()
+        if route is not None:
+            reached[stop] = TransferPlan(route, cheapest)
+        if not reached:
+            break
+    return reached.get(target, best)
+
+
+@lru_cache(maxsize=256)
+def _hop(source: Spec, target: Spec) -> TransferPlan:
+    """One step. Or, in place of gathering all terms of a reduction: reduce a part each, gather."""
+    step = plan_step(source, target)
+    direct = TransferPlan((step,), step.cost)
+    copied = [axis for axis in step.reduced_axes if target.placements[axis] is REPLICATE]
+    if not copied or can_sum(step.reduction, target.dtype) or not source.ndim:
+        return direct
+    dim = max(range(source.ndim), key=target.largest_shard.__getitem__)
     try:
         scattered = target.with_placements(
-            [
-                Shard(dim) if axis in direct.reduced_axes else placement
-                for axis, placement in enumerate(source.placements)
-            ]
+            [Shard(dim) if axis in copied else p for axis, p in enumerate(target.placements)]
         )
     except LayoutError:
-        return []
+        return direct
     steps = (plan_step(source, scattered), plan_step(scattered, target))
-    return [TransferPlan(steps, steps[0].cost + steps[1].cost)]
+    cost = steps[0].cost + steps[1].cost
+    return TransferPlan(steps, cost) if cost < direct.cost else direct
 
 
 def plan_batches(moves: Sequence[tuple[Spec, Spec]]) -> list[Batch]:
