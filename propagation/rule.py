@@ -161,6 +161,8 @@ class Rule:
         notes = [f"{left}->{right}"]
         notes += [f"reduces as {self.reduction}"] * (self.reduction is not SUM)
         notes += [f"exchanges along {self.exchanged}"] * bool(self.exchanged)
+        notes += [f"adds {list(self.addends)} once"] * bool(self.addends)
+        notes += [f"reads only the shape of {list(self.unread)}"] * bool(self.unread)
         notes += [
             f"{'keeps any partial' if ops == REDUCE_OPS else 'linear'} in {list(operands)}"
             for operands, ops in self.linear

@@ -22,7 +22,7 @@ from tshard.propagation.placements import REDUCE_OPS, Partial
 from tshard.propagation.propagate import assemble
 from tshard.propagation.registry import overloads_of, parts_of
 from tshard.propagation.rule import Choice, Part
-from tshard.propagation.schemas import Op, OpPacket
+from tshard.propagation.schemas import CustomOp, Op, OpPacket
 from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.strategies import OpStrategy, Strategy, TupleStrategy
 from tshard.propagation.topology import Topology
@@ -35,7 +35,7 @@ _Outcome = list[Tensor | None] | str  # One rank's results and written operands,
 
 
 def check_rule(
-    op: Op | OpPacket | torch.library.CustomOpDef,
+    op: Op | OpPacket | CustomOp,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,
