@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.creation import distribute_tensor
+from tshard.kernels.backend import twins
 from tshard.kernels.selfcheck import check_all
 from tshard.propagation.placements import Shard
 from tshard.propagation.profiles import find_profile
@@ -138,10 +139,11 @@ def _try_ranks(name: str, device_type: str, size: int, advice: str) -> Finding:
         simulate(_multiply, size, device_type=device_type, timeout=_RANKS_SECONDS)
     except Exception as error:
         detail = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        return Finding(name, detail, f"fix any failed setting above; then {advice}")
+        return Finding(name, detail, f"fix any failed setting above, or else {advice}")
     return Finding(name, f"a sharded product on {size} local ranks equals the plain one")
 
 
+@twins()  # The kernels have their own checks.
 def _multiply(mesh: DeviceMesh) -> None:
     whole = torch.arange(35.0, device=mesh.device_type).view(5, 7)
     columns = distribute_tensor(whole, mesh, [Shard(0)]).redistribute(mesh, [Shard(1)])
