@@ -96,7 +96,7 @@ def _candidates(
     partials = [
         choice
         for choice in partial_choices(rule, [spec.placements[axis] for spec in operands])
-        if _stays_small(choice, axis, operands, results)
+        if stays_small(choice, axis, operands, results)
     ]
     return [*shards, *partials, rule.replicate()]
 
@@ -107,7 +107,7 @@ def _is_batch(spec: Spec, axis: int) -> bool:
     return is_outermost and not spec.is_parameter and axis not in spec.merged_axes
 
 
-def _stays_small(
+def stays_small(
     choice: Choice, axis: int, operands: Sequence[Spec], results: Sequence[Spec]
 ) -> bool:
     """Whether a pending reduction passes through without being broadcast, or met by a shard."""
