@@ -1,0 +1,97 @@
+"""Which blocks of memory a rank holds while each node runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tshard.propagation.graph.graph import Graph, Node, Role, Value
+from tshard.propagation.spec import Spec
+from tshard.propagation.strategies import Strategy
+
+_RESIDENT = (Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.INPUT)
+HANDED_OUT = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE)
+
+
+class Block(NamedTuple):
+    """A shard of `value`, or with a `reader`, the copy that resharding it for that reader makes."""
+
+    value: Value
+    start: int
+    stop: int  # The last position at which it exists.
+    copies: int = 1
+    reader: tuple[Node, int] | None = None
+
+
+def copy_bytes(source: Spec, target: Spec) -> int:
+    return 0 if source.placements == target.placements else target.largest_shard_bytes
+
+
+def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
+    """Parameters and their optimizer state stay throughout; gradients and outputs, once made."""
+    end = len(graph.nodes) - 1
+    trained = {node.like for node in graph.with_role(Role.GRADIENT)}
+    spare = spare_values(graph)
+    views = {node for node in graph.nodes if _borrows(node, spare)}
+    needed: dict[Value, int] = {}  # Until when; by itself, or through a view of it.
+    blocks = []
+    for position in range(end, -1, -1):
+        node = graph.nodes[position]
+        stays = node.role in (*_RESIDENT, *HANDED_OUT, Role.SEED)
+        stops = [end if stays else needed.get(value, position) for value in node.results]
+        last = max(stops) if node in views else position
+        for slot, value in enumerate(node.operands):
+            needed[value] = max(needed.get(value, 0), last)
+            if slot not in node.operation.rule.unread:
+                blocks.append(Block(value, position, last, reader=(node, slot)))
+        if node in views:
+            continue
+        takes_over = node.operation.is_view and bool(node.operands)
+        start = 0 if node.role in _RESIDENT else min(position + takes_over, end)
+        count = 1 + optimizer_states * (node in trained and node.role is Role.PARAMETER)
+        blocks += [
+            Block(v, start, stop, count) for v, stop in zip(node.results, stops, strict=True)
+        ]
+    return blocks
+
+
+def spare_values(graph: Graph) -> set[Value]:
+    """The values whose memory is their only reader's to take over, or to overwrite."""
+    spare: set[Value] = set()
+    for node in graph.nodes:
+        if node.role in (Role.OP, Role.HOLD) and not _borrows(node, spare):
+            spare.update(value for value in node.results if len(graph.readers[value]) == 1)
+    return spare
+
+
+def _borrows(node: Node, spare: set[Value]) -> bool:
+    """Whether the node's results live in the memory of an operand that goes on existing."""
+    if not (node.operation.is_view and node.operands) or node.role in HANDED_OUT:
+        return False
+    source = node.operands[0]
+    is_whole = [value.spec.numel for value in node.results] == [source.spec.numel]
+    return not (is_whole and source in spare)
+
+
+def block_bytes(block: Block, strategies: Mapping[Node, Strategy]) -> int:
+    spec = strategies[block.value.node].output_specs[block.value.index]
+    if block.reader is None:
+        return block.copies * spec.largest_shard_bytes
+    reader, slot = block.reader
+    return copy_bytes(spec, strategies[reader].input_specs[slot])
+
+
+def usage(starts: np.ndarray, stops: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The bytes in use at each position."""
+    changes = np.zeros(stops.max() + 2, dtype=np.int64)
+    np.add.at(changes, starts, sizes)
+    np.subtract.at(changes, stops + 1, sizes)
+    return changes.cumsum()[:-1]
+
+
+def peak_bytes(graph: Graph, strategies: Mapping[Node, Strategy], optimizer_states: int) -> int:
+    blocks = blocks_of(graph, optimizer_states)
+    columns = np.array([(b.start, b.stop, block_bytes(b, strategies)) for b in blocks]).T
+    return int(usage(*columns).max())

@@ -1,0 +1,142 @@
+"""Turns a run of ops, with views and writes, into nodes that change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.graph.graph import Node, Operations, Role, Value
+from tshard.propagation.schemas import Op, functional_form, schema_of
+from tshard.propagation.spec import Spec
+
+aten = torch.ops.aten
+
+_SCATTERS = {
+    "as_strided": aten.as_strided_scatter.default,
+    "diagonal": aten.diagonal_scatter.default,
+    "select": aten.select_scatter.default,
+    "slice": aten.slice_scatter.default,
+}
+
+
+@dataclass(eq=False)
+class Cell:
+    """What a tensor of the program holds now. A view remembers how to read its `base` again."""
+
+    value: Value
+    base: Cell | None = None
+    read_from: Value | None = None  # What the base held when `value` was made.
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._operations = Operations()
+
+    def mark(self, role: Role, of: Cell | Spec, name: str = "", like: Node | None = None) -> Cell:
+        source = self.read(of) if isinstance(of, Cell) else of
+        self.nodes.append(self._operations.marker(role, source, name, like))
+        return Cell(Value(self.nodes[-1]))
+
+    def record(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any
+    ) -> list[Cell]:
+        """Note a call on cells that returned these specs. Gives a cell for each spec."""
+        schema = schema_of(op)
+        if schema.name in ("alias", "detach"):
+            return [args[0]]
+        if schema.name in ("lift_fresh", "lift_fresh_copy"):
+            return [Cell(self.read(args[0]))]
+        if schema.name == "as_strided" and args[0].base is not None:
+            raise NotImplementedError("a plan cannot follow as_strided of a view; clone() it first")
+        if torch.Tag.inplace_view in op.tags:
+            return self.record(self._functional(op), args, kwargs, returned)
+        if schema.name.startswith("_foreach_") and len(args[0]) > 1:
+            return self._record_each(op, args, kwargs, returned)
+        given = dict(zip(schema.arguments, args, strict=False)) | dict(kwargs)
+        written = list(leaves([given.get(name) for name in schema.written], Cell))
+        args, kwargs = map_leaves(self.read, (args, kwargs), Cell)
+        if not written:
+            base = given[schema.arguments[0]] if schema.is_view else None
+            results = self._emit(op, args, kwargs, returned)
+            return [Cell(value, base, args[0] if base else None) for value in results]
+        if schema.written != schema.arguments[:1] or not isinstance(returned, Spec):
+            op, returned = self._functional(op), None
+            kwargs = {name: item for name, item in kwargs.items() if name not in schema.outs}
+        for cell, value in zip(written, self._emit(op, args, kwargs, returned), strict=True):
+            if not schema.outs or cell.value.spec.numel:  # An empty `out` takes any shape.
+                value = self._cast(value, cell.value.spec.dtype)
+            self._write(cell, value)
+        return written
+
+    def read(self, cell: Cell) -> Value:
+        if cell.base is not None and (source := self.read(cell.base)) != cell.read_from:
+            self.nodes.append(Node(cell.value.node.operation, (source,)))
+            cell.value, cell.read_from = Value(self.nodes[-1], cell.value.index), source
+        return cell.value
+
+    def _emit(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any = None
+    ) -> list[Value]:
+        self.nodes.append(self._operations.node(op, args, kwargs, returned))
+        return self.nodes[-1].results
+
+    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.spec.dtype == dtype:
+            return value
+        return self._emit(aten._to_copy.default, (value,), {"dtype": dtype})[0]
+
+    def _record_each(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any
+    ) -> list[Cell]:
+        """A foreach op becomes one node per element, since each has its own strategy."""
+
+        def element(item: Any, i: int) -> Any:
+            return item[i : i + 1] if isinstance(item, (list, tuple)) else item
+
+        cells = []
+        for i in range(len(args[0])):
+            named = {name: element(item, i) for name, item in kwargs.items()}
+            cells += self.record(op, [element(a, i) for a in args], named, element(returned, i))
+        return cells
+
+    def _write(self, cell: Cell, value: Value) -> None:
+        """Give a tensor a new value. A view passes it to its base, and so becomes stale."""
+        if cell.base is None:
+            cell.value = value
+            return
+        call, base = cell.value.node.operation.call, self.read(cell.base)
+        assert call is not None
+        name, rest, index = call.schema.name, call.args[1:], cell.value.index
+        if name in _SCATTERS:
+            inverse = _SCATTERS[name], (base, value, *rest)
+        elif name == "unbind":
+            inverse = _SCATTERS["select"], (base, value, call.dim, index)
+        elif "split" in name:
+            sizes = [spec.shape[call.dim] for spec in call.results[: index + 1]]
+            inverse = _SCATTERS["slice"], (base, value, call.dim, sum(sizes[:-1]), sum(sizes))
+        elif name in ("t", "transpose"):
+            inverse = call.op, (value, *rest)
+        elif name == "permute":
+            dims = [dim % base.spec.ndim for dim in call.dims]
+            inverse = call.op, (value, [dims.index(dim) for dim in range(len(dims))])
+        elif (value.spec.numel, value.spec.dtype) == (base.spec.numel, base.spec.dtype):
+            inverse = aten.view.default, (value, list(base.spec.shape))
+        else:
+            raise NotImplementedError(
+                f"a plan cannot follow a write through {call.op}; write to a copy instead"
+            )
+        self._write(cell.base, self._emit(*inverse, {}, base.spec)[0])
+
+    @staticmethod
+    def _functional(op: Op) -> Op:
+        functional = functional_form(op)
+        if functional is None:
+            raise NotImplementedError(
+                f"a plan cannot follow the writes of {op}; use an op that returns its result"
+            )
+        return functional
