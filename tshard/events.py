@@ -37,6 +37,9 @@ fallback_observers: list[Callable[[str, Call], None]] = []
 # Why the next collective runs: the `OpPlan` of an op, or a few words.
 cause: Any = None
 
+# A model is running on fake, whole tensors for the planner, so pinned layouts do not apply.
+is_capturing = False
+
 
 @contextmanager
 def watch() -> Iterator[list[Traffic]]:

@@ -15,6 +15,7 @@ from tshard import checking, collectives, events, huggingface
 from tshard.creation import distribute_tensor
 from tshard.layouts import as_placements, make_spec
 from tshard.mesh import Mesh, mesh_of
+from tshard.planning.plan import Plan
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Placement, Shard, describe
 from tshard.tensor import ShardedTensor, mesh_in, spec_of
@@ -26,7 +27,7 @@ _M = TypeVar("_M", bound=nn.Module)
 def shard_module(
     model: _M,
     mesh: DeviceMesh,
-    plan: Mapping[str, Any],
+    plan: Mapping[str, Any] | None = None,
     *,
     inputs: Mapping[str, Any] | None = None,
     outputs: Mapping[str, Any] | None = None,
@@ -37,7 +38,8 @@ def shard_module(
 
     `plan` maps glob patterns of parameter names to placements; other parameters are replicated,
     and tied ones stay tied. Buffers stay plain. Values come from `src_data_rank`, as in
-    `distribute_tensor`.
+    `distribute_tensor`. A `Plan` from `make_plan` also lays out the activations. With no plan,
+    one is searched for that spreads the weights of a transformers model.
 
     A transformers model's `tp_plan` is a plan too, for the mesh axis named "tp" or else the last.
     `fully_shard` names the mesh axis of the batch, along which every matrix is then split as well.
@@ -46,7 +48,14 @@ def shard_module(
     tensor going in or coming out is given. To pin other tensors, map a pattern to a dict from
     their positions or keywords to placements.
     """
+    from tshard.planning import applying, defaults  # They build on this module.
+
     live = mesh_of(mesh)
+    if plan is None:
+        plan = defaults.default_layouts(model, live)
+    if isinstance(plan, Plan):
+        applying.check_fit(plan, model, live)
+        inputs = {**plan.submodule_inputs, **(inputs or {})}
     layouts = resolve_plan(model, live, plan)
     pins = [_resolve_pins(model, live, given or {}) for given in (inputs, outputs)]
     if fully_shard is not None:
@@ -60,6 +69,8 @@ def shard_module(
         old, names = owners.popitem()
         replace_tensor(model, names, _placed(old, live, layouts.get(names[0]), src_data_rank))
 
+    if isinstance(plan, Plan):
+        applying.pin_ends(plan, model, live)
     for module, pinned in pins[0].items():
         module.register_forward_pre_hook(partial(_pin_inputs, live, pinned), with_kwargs=True)
     for module, pinned in pins[1].items():
@@ -137,6 +148,13 @@ def _asked_for(
 
 def resolve_plan(model: nn.Module, mesh: Any, plan: Mapping[str, Any]) -> dict[str, Layout]:
     """The checked layout of every parameter, under each of its names."""
+    given, replicated = layouts_in(model, mesh, plan), as_placements(None, mesh)
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: given.get(name, replicated) for name, _ in named}
+
+
+def layouts_in(model: nn.Module, mesh: Any, plan: Mapping[str, Any]) -> dict[str, Layout]:
+    """The same for just the parameters that the plan matches."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"shard_module: a plan maps patterns to placements; got {plan!r}")
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -161,8 +179,7 @@ def resolve_plan(model: nn.Module, mesh: Any, plan: Mapping[str, Any]) -> dict[s
             own = mesh_in(spec_of(parameter))
             if isinstance(mesh, Mesh) and own.axes_within(mesh) is None:
                 raise ValueError(f"shard_module: {name} is already on an unrelated {own}")
-    replicated = as_placements(None, mesh)
-    return {name: chosen[p][2] if p in chosen else replicated for name, p in parameters.items()}
+    return {name: chosen[p][2] for name, p in parameters.items() if p in chosen}
 
 
 def _require_same_model(model: nn.Module, mesh: Mesh, layouts: dict[str, Layout]) -> None:
@@ -200,6 +217,8 @@ def _resolve_pins(model: nn.Module, mesh: Mesh, given: Mapping[str, Any]) -> dic
 
 
 def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
+    if events.is_capturing:
+        return items
     for key, layout in pins.items():
         if key is None:
             key = next((key for key, item in items.items() if isinstance(item, Tensor)), None)

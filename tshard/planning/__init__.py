@@ -1,0 +1,1 @@
+"""Plans for whole models: capture, completion, search, the plan file and lowering."""

@@ -1,0 +1,62 @@
+"""What `shard_module` does with a `Plan`, beyond sharding the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from tshard import events
+from tshard.mesh import Mesh
+from tshard.planning.naming import replace_inputs, replace_leaves
+from tshard.planning.plan import Entry, Plan, describe_tensor
+from tshard.tensor import ShardedTensor
+
+
+def check_fit(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+    if plan.mesh_shape != mesh.shape:
+        raise ValueError(f"this plan is for a mesh of shape {plan.mesh_shape}, not for a {mesh}")
+    parameters = dict(model.named_parameters())
+    for name in sorted(parameters.keys() | plan.keys()):
+        planned, actual = plan.parameters.get(name), parameters.get(name)
+        if planned is None or actual is None or planned.shape != actual.shape:
+            theirs, ours = (
+                "missing" if each is None else describe_tensor(each.dtype, tuple(each.shape))
+                for each in (planned, actual)
+            )
+            raise ValueError(
+                f"this plan is for another model: {name} is {theirs} in the plan, and {ours} in "
+                "the model. Correct the plan, or make a new one"
+            )
+
+
+def pin_ends(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+    """Lay out the model's own inputs and outputs as planned, whichever of them a call has."""
+    inputs = {n: entry for n, entry in plan.inputs.items() if entry.on(mesh).shard_axes}
+    if inputs:
+        model.register_forward_pre_hook(partial(_pin_inputs, mesh, inputs), with_kwargs=True)
+    if plan.outputs:
+        model.register_forward_hook(partial(_pin_outputs, mesh, plan.outputs))
+
+
+def _pin(mesh: Mesh, entries: Mapping[str, Entry], name: str, tensor: Tensor) -> Tensor:
+    entry = entries.get(name)
+    if entry is None or tensor.ndim != len(entry.shape) or events.is_capturing:
+        return tensor
+    if not isinstance(tensor, ShardedTensor):
+        tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)
+    return tensor.redistribute(mesh.device_mesh, entry.placements)
+
+
+def _pin_inputs(
+    mesh: Mesh, entries: Mapping[str, Entry], model: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    return replace_inputs(model, args, kwargs, partial(_pin, mesh, entries))
+
+
+def _pin_outputs(
+    mesh: Mesh, entries: Mapping[str, Entry], model: nn.Module, args: Any, output: Any
+) -> Any:
+    return replace_leaves(output, "output", partial(_pin, mesh, entries))

@@ -1,0 +1,89 @@
+"""Example inputs for a transformers model, and the plan of `shard_module(model, mesh)`."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from tshard.mesh import Mesh
+from tshard.planning.capture import NotCapturable, capture
+from tshard.planning.making import TIME_LIMIT, on_first_rank, solve
+from tshard.planning.plan import Layout, Plan
+from tshard.planning.progress import progress
+from tshard.propagation.graph.graph import Role
+from tshard.propagation.graph.search import MemoryBudgetError
+from tshard.propagation.graph.solver import require_scipy
+from tshard.propagation.placements import REPLICATE, Shard
+
+_SHORT_SEQUENCE = 16
+_SAVING = 0.9  # Of the memory that sharding every matrix would save.
+
+
+def example_inputs(model: Any, batch: int, length: int) -> dict[str, Any]:
+    """Keyword arguments for a training step, on meta. `length` counts tokens."""
+    kind, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    if config is None or kind not in (
+        "input_ids",
+        "pixel_values",
+        "input_features",
+        "input_values",
+    ):
+        raise TypeError(
+            f"the inputs of a {type(model).__name__} are not known, as those of most transformers "
+            "models are; pass example inputs to tshard.make_plan, and use that plan"
+        )
+    limit = getattr(config, "max_position_embeddings", None) or length
+    tokens = torch.empty(
+        batch, min(length, limit) if limit > 0 else length, dtype=torch.int64, device="meta"
+    )
+    inputs: dict[str, Any] = {kind: tokens}
+    if kind != "input_ids":
+        inputs[kind] = tokens.new_empty(batch, *_signal_shape(kind, config), dtype=model.dtype)
+    accepted = inspect.signature(model.forward).parameters
+    if "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = tokens
+    if "labels" in accepted and model.get_output_embeddings() is not None:
+        inputs["labels"] = tokens
+    return inputs
+
+
+def _signal_shape(kind: str, config: Any) -> tuple[int, ...]:
+    if kind == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        return config.num_channels, *((size, size) if isinstance(size, int) else size)
+    if kind == "input_features":
+        return config.num_mel_bins, 2 * config.max_source_positions
+    return (16_000,)
+
+
+def default_layouts(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+    """Spreads most of the weights, in the way that costs one short, replicated sample least."""
+    require_scipy()
+    inputs = example_inputs(model, 1, _SHORT_SEQUENCE)
+    try:
+        return dict(on_first_rank(mesh, lambda: _spread_weights(model, mesh, inputs)))
+    except NotCapturable as error:
+        warnings.warn(f"{error}. For now each matrix is sharded by rows", stacklevel=3)
+        return {name: (Shard(0),) * mesh.ndim for name, p in model.named_parameters() if p.ndim > 1}
+
+
+def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Plan:
+    with progress("capturing the model") as report:
+        captured = capture(model, mesh, (), inputs, mesh.device)
+        layouts = {n.name: (REPLICATE,) * mesh.ndim for n in captured.graph.with_role(Role.INPUT)}
+        whole = solve(captured, layouts, None, 2, None, report).peak_memory or 0
+        trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
+        matrices = sum(
+            p.numel() * p.itemsize * (4 if name in trained else 1)
+            for name, p in model.named_parameters()
+            if p.ndim > 1
+        )
+        budget = max(int(whole - _SAVING * matrices * (1 - 1 / mesh.size)), 1)
+        try:
+            return solve(captured, layouts, budget, 2, TIME_LIMIT, report)
+        except MemoryBudgetError as error:
+            return solve(captured, layouts, int(error.least * 1.05), 2, TIME_LIMIT, report)
