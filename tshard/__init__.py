@@ -16,6 +16,8 @@ from tshard.fused_matmul import matmul
 from tshard.interop import from_dtensor, to_dtensor
 from tshard.modules import shard_module
 from tshard.op_plan import GatherWarning
+from tshard.planning.making import complete_plan, make_plan
+from tshard.planning.plan import Plan
 from tshard.propagation import (
     CostProfile,
     Link,
@@ -26,6 +28,7 @@ from tshard.propagation import (
     Shard,
     register_rule,
 )
+from tshard.propagation.graph.search import MemoryBudgetError
 from tshard.tools.dry_run import dry_run
 from tshard.tools.explain import explain
 from tshard.tools.pictures import draw
@@ -40,13 +43,16 @@ __all__ = [
     "DeviceMesh",
     "GatherWarning",
     "Link",
+    "MemoryBudgetError",
     "Partial",
     "Placement",
+    "Plan",
     "RanksDisagree",
     "Replicate",
     "Rule",
     "Shard",
     "ShardedTensor",
+    "complete_plan",
     "distribute_tensor",
     "draw",
     "dry_run",
@@ -59,6 +65,7 @@ __all__ = [
     "init_parameters",
     "load_checkpoint",
     "load_safetensors",
+    "make_plan",
     "matmul",
     "ones",
     "rand",
