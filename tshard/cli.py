@@ -8,11 +8,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tshard.planning import command as plan
 from tshard.tools import calibrate, doctor
 
 _COMMANDS: dict[str, tuple[Any, str]] = {
     "doctor": (doctor, "check this machine's versions, back ends and kernels"),
     "calibrate": (calibrate, "measure a cluster's links and save a cost profile; needs torchrun"),
+    "plan": (plan, "print the fastest plan for a transformers model, from its config alone"),
 }
 
 
