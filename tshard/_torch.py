@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from torch.utils import _python_dispatch, _pytree
 from tshard.propagation.schemas import Op, schema_of
 
 pytree = _pytree
-TorchDispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version

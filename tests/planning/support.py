@@ -30,9 +30,9 @@ class Program(nn.Module):
         return self.function(self, *inputs)
 
 
-def graph_of(model, mesh, *inputs):
+def graph_of(model, mesh, *args, **kwargs):
     mesh = mesh if isinstance(mesh, Topology) else Topology(mesh)
-    return capture(model, mesh, inputs, {}, torch.device("cpu")).graph
+    return capture(model, mesh, args, kwargs, torch.device("cpu")).graph
 
 
 def whole(tensor):

@@ -1,5 +1,7 @@
 """Small transformers models with their inputs, and the plans that Megatron would give them."""
 
+from fnmatch import fnmatchcase
+
 import torch
 import transformers
 
@@ -58,8 +60,6 @@ def build(name, layers=2, width=64, batch=4, length=16, vocabulary=128, heads=8,
 
 def megatron(name, model, ndim, data_axes=0):
     """Every parameter's layout: replicated on the first `data_axes` axes, and split on the rest."""
-    from fnmatch import fnmatchcase
-
     plan = {}
     for parameter, _ in model.named_parameters():
         found = [

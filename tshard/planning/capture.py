@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
 )
 
 from tshard import events
-from tshard._torch import TorchDispatchMode, pytree
+from tshard._torch import DispatchMode, pytree
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.graph import Graph, Node, Role, Value
@@ -144,7 +144,7 @@ def _find_loss(outputs: Mapping[str, Tensor]) -> str | None:
     return scalars[0] if scalars == list(outputs)[:1] else None
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, mesh: Topology, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh, self.device, self.tape = mesh, device, Tape()

@@ -26,6 +26,7 @@ FORMAT, VERSION = "tshard-plan", 1
 
 _MOST_BYTES = 16 << 20
 _LONGEST_FIELD = 1000
+_MOST_AXES = 16
 _TENSORS = ("parameters", "inputs", "outputs")
 _PLACEMENTS: dict[str, Any] = {
     name: kind for kind in (Shard, Replicate, Partial) for name in (kind.__name__, kind.__name__[0])
@@ -71,7 +72,9 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
     with _inside(f"{path}"):
         _check_keys(document, ["mesh", "parameters", "inputs"], optional)
         with _inside('"mesh"'):
-            mesh = Topology([_count(size, 1) for size in _expect(document["mesh"], list)])
+            if len(_expect(document["mesh"], list)) > _MOST_AXES:
+                raise ValueError(f"{len(document['mesh'])} axes are too many")
+            mesh = Topology([_count(size, 1) for size in document["mesh"]])
         with _inside('"memory_budget"'):
             budget = document.get("memory_budget")
             budget = None if budget is None else _count(budget, 1)
@@ -148,6 +151,8 @@ def _layout(item: Any, mesh: Topology) -> Layout:
         raise ValueError(
             f"{reprlib.repr(text)} is not a layout such as '[S(0), R]' or '[Shard(1, groups=3)]'"
         ) from None
+    if any(placement.is_partial() for placement in layout):
+        raise ValueError(f"{text}: these tensors cannot be Partial; shard or replicate them")
     if len(layout) != mesh.ndim:
         raise ValueError(f"{text} needs one placement for each of the {mesh.ndim} mesh axes")
     return layout
