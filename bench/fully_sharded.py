@@ -54,7 +54,7 @@ def measure(mesh, library, layers, width, tokens, autocast):
         tshard.shard_module(model, mesh, {}, fully_shard=0, src_data_rank=None)
         ids = tshard.shard_batch(ids, mesh)
     else:
-        policy = MixedPrecisionPolicy(torch.bfloat16 if autocast else None)
+        policy = MixedPrecisionPolicy(torch.bfloat16 if autocast else None, torch.float32)
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -89,7 +89,7 @@ def main():
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=128, help="per rank")
-    parser.add_argument("--autocast", action="store_true", help="FSDP2 gets its bf16 policy")
+    parser.add_argument("--autocast", action="store_true", help="bf16, with fp32 reductions")
     options = parser.parse_args()
     by_rank = tshard.simulate(lambda mesh: compare(mesh, options), options.ranks)
     rows = []

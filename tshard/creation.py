@@ -109,18 +109,19 @@ def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
 def shard_batch(
     batch: Any,
     device_mesh: DeviceMesh | None = None,
-    axis: int | str = 0,
+    axis: int | str | Sequence[int | str] = 0,
     *,
     run_check: bool = False,
 ) -> Any:
-    """Join each rank's own batch into one that is sharded by sample along a mesh axis.
+    """Join each rank's own batch into one that is sharded by sample along a mesh axis, or several.
 
     `batch` is a tensor, or a list, tuple or dict of them. Ranks on that axis pass batches of one
     shape, and ranks on the others the same batch. `run_check` verifies the shapes.
     """
     mesh = mesh_of(device_mesh)
-    index = mesh.axis_named("shard_batch", axis)
-    layout = [Shard(0) if a == index else REPLICATE for a in mesh.axes]
+    given = axis if isinstance(axis, (list, tuple)) else [axis]
+    axes = [mesh.axis_named("shard_batch", each) for each in given]
+    layout = [Shard(0) if a in axes else REPLICATE for a in mesh.axes]
 
     def join(item: Any) -> Any:
         if isinstance(item, Tensor):

@@ -220,8 +220,10 @@ def test_mismatches_are_named_and_change_nothing(mesh, tmp_path):
     refused("has model.1.*which the model lacks", "bare", model[:1])
     refused("without an optimizer", "bare", model, adamw(model))
     refused("group 0 differs in 1.bias, 1.weight", "full", model, adamw(model[0]))
-    refused("it is no SGD", "full", model, torch.optim.SGD(model.parameters()))
+    refused("saved with AdamW, not SGD", "full", model, torch.optim.SGD(model.parameters()))
     refused("not the model's", "full", model, adamw(small()))
+    with pytest.raises(CheckpointError, match="is a URL"):
+        tshard.save_checkpoint("memory://run", model)
     with pytest.raises(CheckpointError, match="holds a ShardedTensor"):
         tshard.save_checkpoint(tmp_path, model, extra=[model[0].weight])
 

@@ -226,6 +226,17 @@ def test_a_folder_that_one_rank_lacks_fails_on_all(mesh, files):
         tshard.load_safetensors(files / "elsewhere" if dist.get_rank() else files, model)
 
 
+def test_tied_tensors_that_are_stored_twice_must_agree(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(2, 3, bias=False))
+    tshard.save_safetensors(tmp_path / "different", model)
+    model[1].load_state_dict(model[0].state_dict())
+    tshard.save_safetensors(tmp_path / "equal", model)
+    model[1].weight = model[0].weight
+    assert tshard.load_safetensors(tmp_path / "equal", model) == ([], [])
+    with pytest.raises(CheckpointError, match=r"0.weight and 1.weight differ"):
+        tshard.load_safetensors(tmp_path / "different", model)
+
+
 def test_scalars_empty_tensors_and_integers_make_the_round_trip(tmp_path):
     def build():
         model = nn.BatchNorm1d(2)

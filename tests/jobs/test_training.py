@@ -180,6 +180,7 @@ def test_two_kinds_combine_and_each_keeps_to_its_axis(mesh, roles):
     check_combination(mesh, roles.split())
 
 
+@pytest.mark.slow
 @pytest.mark.distributed((2, 2, 2), timeout=400)
 def test_three_kinds_combine(mesh):
     check_combination(mesh, ["dp", "fsdp", "sp"])
@@ -194,6 +195,12 @@ def test_a_model_on_a_slice_of_the_mesh_trains_on_each_ranks_own_batch(mesh):
     torch.testing.assert_close(actual, train(plain, batches)[0], rtol=2e-4, atol=2e-4)
     assert all(p.device_mesh == mesh["tp"] for p in model.parameters())
     assert not moves_a_parameter(all_of(traffic))
+
+
+@pytest.mark.distributed((2, 2), names=("replica", "dp"))
+def test_shard_batch_along_two_axes(mesh):
+    own = torch.tensor([dist.get_rank()], device=mesh.device_type)
+    assert tshard.shard_batch(own, mesh, ("replica", "dp")).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.distributed(2)

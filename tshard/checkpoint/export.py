@@ -56,7 +56,7 @@ def save_safetensors(folder: StrPath, model: nn.Module, *, max_file_bytes: int =
 
     Every rank calls this. The first one writes, and holds one file's tensors at a time.
     """
-    path, doing = Path(folder), f"write {folder}"
+    path, doing = job.local_path(folder), f"write {folder}"
     state = model.state_dict(keep_vars=True)
     if unset := meta_names(model):
         raise CheckpointError(f"cannot {doing}: {job.some(unset)} have no values yet")

@@ -28,8 +28,8 @@ def gathered(item: _T) -> list[_T]:
     """Every rank's item. None returns before all have called."""
     if not dist.is_initialized():
         return [item]
-    size, backend = dist.get_world_size(), dist.get_backend()
-    device = "cuda" if "nccl" in backend else "xpu" if "xccl" in backend else "cpu"
+    size = dist.get_world_size()
+    device, _, _ = dist.get_backend_config().partition(":")  # As in "cuda:nccl".
     events.cause = "a checkpoint"
     return collectives.gather_objects(item, mesh_like(device, [size], range(size), ()))
 
@@ -52,6 +52,12 @@ def on_every_rank(doing: str, function: Callable[[], _T]) -> _T:
 
 def on_first_rank(doing: str, function: Callable[[], _T]) -> _T | None:
     return on_every_rank(doing, lambda: function() if rank() == 0 else None)
+
+
+def local_path(path: StrPath) -> Path:
+    if "://" in os.fspath(path):  # `Path` would take it for a folder named "s3:".
+        raise CheckpointError(f"{path} is a URL; give a path on a mounted file system")
+    return Path(path).expanduser()
 
 
 def flush(path: Path) -> None:

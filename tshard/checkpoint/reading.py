@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from tshard.modules import names_by_tensor
 from tshard.propagation.spec import Shape
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_COMPARED_AT_ONCE = 1 << 22  # Elements.
 
 
 class Stored(NamedTuple):
@@ -42,8 +44,8 @@ def load_safetensors(path: StrPath, model: nn.Module, *, strict: bool = True) ->
     Meta tensors are allocated, and initialised if the files lack them, so make the optimizer
     afterwards. Values take the model's dtypes. Unless `strict`, keys may be missing or left over.
     """
-    doing = f"load {path}"
-    sources, unmatched = job.on_every_rank(doing, lambda: _match(Path(path), model, strict))
+    place, doing = job.local_path(path), f"load {path}"
+    sources, unmatched = job.on_every_rank(doing, lambda: _match(place, model, strict))
     materialize(model, to_load=sources)
     targets = {names[0]: tensor for tensor, names in names_by_tensor(model).items()}
     work = [(pieces, chunks_to_fill(targets[name])) for name, pieces in sources.items()]
@@ -123,6 +125,8 @@ def _match(
             continue  # A buffer that is computed, never stored.
         if given:
             sources[names[0]] = _pieces(names[0], tensor, given[0], stored)
+            for other in given[1:]:
+                _require_equal(stored[given[0].keys[0][0]], stored[other.keys[0][0]])
         else:
             missing.append(names[0])
     left = [key for key in stored if key not in used and not huggingface.is_obsolete(model, key)]
@@ -132,6 +136,23 @@ def _match(
         hint = "; pass strict=False if that is intended" * bool(sources)
         raise CheckpointError(", and ".join(faults) + hint)
     return sources, UnmatchedKeys(missing, left)
+
+
+def _require_equal(first: Stored, second: Stored) -> None:
+    """Files may store a tied tensor under each name. If they differ, one would be lost."""
+
+    def read(piece: Stored, rows: Any) -> Any:
+        with _open(piece.file) as opened:
+            return opened.get_slice(piece.key)[rows].clone()
+
+    step = max(1, _COMPARED_AT_ONCE // max(1, math.prod(first.shape[1:])))
+    blocks = [slice(i, i + step) for i in range(0, first.shape[0], step)] if first.shape else [()]
+    if first.shape != second.shape or not all(
+        torch.equal(read(first, rows), read(second, rows)) for rows in blocks
+    ):
+        raise CheckpointError(
+            f"{first.key} and {second.key} differ, but the model ties them; build it untied"
+        )
 
 
 def _pieces(

@@ -42,11 +42,12 @@ def save_checkpoint(
     """
     import torch.distributed.checkpoint as dcp
 
-    path, doing = Path(folder), f"save {folder}"
+    path, doing = job.local_path(folder), f"save {folder}"
     # In a tuple, torch stores an object whole instead of flattening it.
     state = {"model": model.state_dict(), "tshard": {"version": VERSION, "extra": (extra,)}}
     if optimizer is not None:
         state["optimizer"] = _by_name(optimizer, model)
+        state["tshard"]["optimizer"] = type(optimizer).__name__
 
     def prepare() -> int:
         if unset := meta_names(model):
@@ -123,7 +124,7 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
     """
     import torch.distributed.checkpoint as dcp
 
-    path, doing = Path(folder), f"load {folder}"
+    path, doing = job.local_path(folder), f"load {folder}"
     index = job.on_every_rank(doing, lambda: _read_index(path))
 
     def read(part: dict[str, Any]) -> dict[str, Any]:
@@ -137,12 +138,13 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
     version = read(dict.fromkeys(saved("tshard.version"))).get("tshard.version", VERSION)
     if version > VERSION:
         raise CheckpointError(f"{folder} has format {version}; upgrade tshard to load it")
-    small = saved("tshard.extra") | saved("optimizer.param_groups.")
+    small = saved("tshard.") | saved("optimizer.param_groups.")
     state = read({key: _blank(stored) for key, stored in small.items()})
     job.on_every_rank(doing, lambda: _check_model(model, saved("model.")))
     if optimizer is not None:
         groups = _torch.unflatten(state, index.planner_data).get("optimizer", {})
-        job.on_every_rank(doing, lambda: _check_groups(optimizer, model, groups))
+        kind = state.get("tshard.optimizer")
+        job.on_every_rank(doing, lambda: _check_groups(optimizer, model, groups, kind))
 
     materialize(model, to_load=set(model.state_dict()))
     own = model.state_dict()
@@ -220,7 +222,9 @@ def _check_model(model: nn.Module, saved: dict[str, Any]) -> None:
             raise CheckpointError(f"{key} is {shape} there, but {item.shape} in the model")
 
 
-def _check_groups(optimizer: Optimizer, model: nn.Module, saved: dict[str, Any]) -> None:
+def _check_groups(
+    optimizer: Optimizer, model: nn.Module, saved: dict[str, Any], kind: str | None
+) -> None:
     if not saved:
         raise CheckpointError("it was saved without an optimizer")
     if unset := meta_names(model):
@@ -234,8 +238,7 @@ def _check_groups(optimizer: Optimizer, model: nn.Module, saved: dict[str, Any])
     for i, (names, group) in enumerate(zip(own, theirs, strict=True)):
         if odd := sorted(set(names) ^ set(group["params"])):
             raise CheckpointError(f"parameter group {i} differs in {job.some(odd)}")
-        if unknown := sorted(optimizer.defaults.keys() - group.keys()):
-            raise CheckpointError(
-                f"its optimizer has no {job.some(unknown)}, so it is no {type(optimizer).__name__}"
-            )
+        # Missing options alone prove nothing: torch adds new ones, and fills them in.
+        if kind not in (None, type(optimizer).__name__) and optimizer.defaults.keys() - group:
+            raise CheckpointError(f"it was saved with {kind}, not {type(optimizer).__name__}")
         group["params"][:] = names  # Torch pairs parameters by position.
