@@ -248,6 +248,7 @@ def split_factor(placement: Any) -> int | None:
 # The rest serves torch.compile. Importing Dynamo takes seconds, so nothing here does that.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_PHASE = "partitioner_tag"
 assert_later = torch._assert_async
 
 
@@ -281,8 +282,43 @@ def real_object(item: Any) -> Any:
 def functional_collective(name: str, *args: Any) -> Tensor:
     import torch.distributed._functional_collectives  # Tells the compiler about these ops.
 
-    library = torch.ops._c10d_functional
-    return library.wait_tensor.default(getattr(library, name).default(*args))  # type: ignore[no-any-return]
+    library, tags = torch.ops._c10d_functional, torch.fx.traceback.current_meta
+    phase = tags.get(_PHASE)
+    if phase == "is_backward":  # Else it may run in forward as well, if it needs no gradient.
+        tags[_PHASE] = "must_be_in_backward"
+    try:
+        started = getattr(library, name).default(*args)
+    finally:
+        if phase == "is_backward":
+            tags[_PHASE] = phase
+    return library.wait_tensor.default(started)  # type: ignore[no-any-return]
+
+
+def keep_collectives_in_forward() -> None:
+    """Call during backward, since torch retags all nodes when forward ends.
+
+    The partitioner copies a collective into backward if the tensors that it saves happen to
+    suffice for it, even if nothing reads the result. It may do so on just some ranks, which hangs.
+    """
+    if torch.fx.traceback.current_meta.get(_PHASE) != "is_backward":
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is None or vars(tracer).setdefault("tshard_tagged", False):
+        return
+    tracer.tshard_tagged = True
+    for node in tracer.graph.nodes:
+        is_collective = getattr(node.target, "namespace", None) == "_c10d_functional"
+        if is_collective and "wait" not in node.name and node.meta.get(_PHASE) == "is_forward":
+            is_checkpointed = "recompute" in node.meta
+            node.meta[_PHASE] = "is_forward" if is_checkpointed else "must_be_in_forward"
+
+
+def next_node() -> Any:
+    """During backward, the node that the running one's first gradient goes to."""
+    node = torch._C._current_autograd_node()
+    return node.next_functions[0][0] if node else None
 
 
 def run_while_tracing(function: _F) -> _F:

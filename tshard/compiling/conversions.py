@@ -128,6 +128,7 @@ class _ToLocal(Function):
 
 
 def _join(local: Tensor, spec: Spec, shape: Sequence[Any], gradient: Any = None) -> ShardedTensor:
+    _torch.keep_collectives_in_forward()  # Backward may meet no other op on sharded tensors.
     spec = packed(spec)
     return _FromLocal.apply(local, spec, sizes.conformed(spec, shape), gradient)  # type: ignore[no-any-return, no-untyped-call]
 

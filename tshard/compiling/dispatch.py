@@ -37,6 +37,7 @@ _TAKE_GAPS = ("addmm", "baddbmm", "bmm", "cat", "mm", "stack")
 def dispatch(op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     from tshard.compiling.special import handler_for  # Its handlers call back into this module.
 
+    _torch.keep_collectives_in_forward()
     return (handler_for(op) or run)(op, args, kwargs or {})
 
 

@@ -151,8 +151,8 @@ def install() -> None:
         "_stable_hash_for_caching": cache_key,
     }.items():
         setattr(ShardedTensor, name, member)
-    members = ["is_shard", "is_replicate", "is_partial", "dim", "groups", "unit", "reduce_op", "p"]
-    for kind in (Shard, Replicate, Partial):
+    for kind, fields in {Shard: "dim groups unit", Replicate: "", Partial: "reduce_op p"}.items():
+        members = f"is_shard is_replicate is_partial {fields}".split()
         _torch.allow_as_constant(kind, _as_code, members)
     # For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
     Tensor.__coerce_same_metadata_as_tangent__ = conform_gradient  # type: ignore[attr-defined]

@@ -20,8 +20,8 @@ Sizes = tuple[Any, ...]  # Of ints and SymInts.
 SYMBOLS = (SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Untraceable(RuntimeError):
-    """Something that works in eager mode, but cannot be part of a graph."""
+class Untraceable(NotImplementedError):
+    """Something that works only in eager mode. Dynamo breaks the graph there, if it may."""
 
     def __init__(self, what: str, fix: str = "do it outside the compiled function") -> None:
         super().__init__(f"tshard cannot compile {what}; {fix}")

@@ -130,22 +130,47 @@ def _index(op: Op, args: Args, kwargs: Kwargs) -> Any:
     )
 
 
+def _embedding(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """A graph's inputs are no leaves, so note the table's layout where backward will look."""
+    table = args[0]
+    if isinstance(table, ShardedTensor) and value_of(table).born is None and table.grad_fn:
+        table.grad_fn.metadata["tshard.table"] = value_of(table).spec  # type: ignore[index]
+    return run(op, args, kwargs)
+
+
 def _embedding_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """No operand says how the table is sharded, so ask autograd where this gradient is going."""
-    table = next(iter(_torch.leaves_of_running_node()), None)
-    wanted = value_of(table).spec if isinstance(table, ShardedTensor) else None
-    fits = wanted and wanted.mesh is _first_spec(args, kwargs).mesh
-    return run(op, args, kwargs, wanted if fits and wanted and wanted.shape[0] == args[2] else None)
+    node = _torch.next_node()
+    wanted = node.metadata.get("tshard.table") if node else None
+    fits = wanted and wanted.mesh is _first_spec(args, kwargs).mesh and not wanted.partial_axes
+    return run(op, args, kwargs, wanted if fits else None)
+
+
+def _picked(tensor: Any) -> PickedGradient | None:
+    value = value_of(tensor) if isinstance(tensor, ShardedTensor) else None
+    is_intact = value and value.root.version == 0
+    return value.deferred if is_intact and isinstance(value.deferred, PickedGradient) else None  # type: ignore[union-attr]
+
+
+def _add(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Label smoothing adds one number per row to a loss's gradient."""
+    result = run(op, args, kwargs)
+    for first, second in (args, args[::-1]) if op is aten.add.Tensor and not kwargs else ():
+        if (picked := _picked(first)) and isinstance(second, ShardedTensor):
+            spec = value_of(first).spec
+            if value_of(result).spec is spec and value_of(second).spec.strides[-1:] == (0,):
+                rows = spec.replicated(spec.axes_of(spec.ndim - 1)).placements
+                uniform = second.expand_as(first)[..., 0].redistribute(None, rows).to_local()  # type: ignore[attr-defined]
+                value_of(result).deferred = picked.smoothed(uniform)
+    return result
 
 
 def _cross_entropy_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Straight from a loss, the gradient is one number per row, and every rank knows it."""
     gradient, log_probs, dim, dtype = args
-    picked = value_of(gradient).deferred if isinstance(gradient, ShardedTensor) else None
-    if isinstance(picked, PickedGradient) and isinstance(log_probs, ShardedTensor):
+    if (picked := _picked(gradient)) and isinstance(log_probs, ShardedTensor):
         spec, shape, shard = value_of(log_probs).freshen().now
-        is_untouched = value_of(gradient).root.version == 0
-        if is_untouched and spec is value_of(gradient).spec and dim % spec.ndim == spec.ndim - 1:
+        if spec is value_of(gradient).spec and dim % spec.ndim == spec.ndim - 1:
             with ops.registered_kernels():
                 shard = picked.through_log_softmax(shard, dtype)
             return wrap(Traced(Held(spec.replace(dtype=dtype), shape, shard)))
@@ -157,8 +182,10 @@ _BY_NAME: dict[str, Handler] = {
     "_index_put_impl": _index,
     "_log_softmax_backward_data": _cross_entropy_gradient,
     "_neg_view": _lazy_flip,
+    "add": _add,
     "as_strided": _as_strided,
     "detach": _detach,
+    "embedding": _embedding,
     "embedding_dense_backward": _embedding_gradient,
     "index": _index,
     "index_put": _index,
