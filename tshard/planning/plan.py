@@ -128,6 +128,12 @@ class Plan(Mapping[str, Layout]):
 
         write_plan(self, path)
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page, with a picture of each layout."""
+        from tshard.tools import pages, plan_page
+
+        pages.save(path, "tshard plan", plan_page.plan_body(self))
+
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
         from tshard.planning.plan_file import read_plan

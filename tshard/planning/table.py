@@ -21,7 +21,7 @@ def tabulate(plan: Plan) -> str:
     mesh, solution = Topology(plan.mesh_shape), plan.solution
     tensors = [("tensor", "whole", "layout", "copies", "each, per rank")]
     for entries in (plan.parameters, plan.inputs, plan.outputs):
-        for name, entry, count in _merge_layers(entries):
+        for name, entry, count in merge_layers(entries):
             size = format_bytes(entry.on(mesh).largest_shard_bytes)
             whole = describe_tensor(entry.dtype, entry.shape)
             tensors.append((name, whole, describe(entry.placements), str(count), size))
@@ -44,7 +44,7 @@ def tabulate(plan: Plan) -> str:
     return "\n".join([*lines, *_align(totals, 1), *(f"Note: {note}" for note in solution.notes)])
 
 
-def _merge_layers(entries: Mapping[str, Entry]) -> list[tuple[str, Entry, int]]:
+def merge_layers(entries: Mapping[str, Entry]) -> list[tuple[str, Entry, int]]:
     """One row for tensors that are alike and whose names differ only in their first number."""
     groups: dict[tuple[str, Entry, str], list[int]] = {}
     for name in sorted(entries, key=natural_order):
