@@ -54,7 +54,7 @@ def count_elements(blocks: Sequence[Block]) -> int:
 @lru_cache(maxsize=1024)
 def _shared(source: Spans, target: Spans) -> tuple[Piece, ...]:
     """Walk both lists of runs together, keeping count of the position inside each shard."""
-    pieces: list[Piece] = []
+    common: list[list[int]] = []  # The length of each run, and its start in either shard.
     held, wanted = runs(source), runs(target)
     i = j = held_before = wanted_before = 0
     while i < len(held) and j < len(wanted):
@@ -63,11 +63,19 @@ def _shared(source: Spans, target: Spans) -> tuple[Piece, ...]:
         start, end = max(held_start, wanted_start), min(held_end, wanted_end)
         if start < end:
             source_start = held_before + start - held_start
-            _append(pieces, end - start, source_start, wanted_before + start - wanted_start)
+            target_start = wanted_before + start - wanted_start
+            last = common[-1] if common else None
+            if last and (last[1] + last[0], last[2] + last[0]) == (source_start, target_start):
+                last[0] += end - start  # Apart in the whole, but side by side in both shards.
+            else:
+                common.append([end - start, source_start, target_start])
         if held_end <= wanted_end:
             i, held_before = i + 1, held_before + held_length
         else:
             j, wanted_before = j + 1, wanted_before + wanted_length
+    pieces: list[Piece] = []
+    for run in common:
+        _append(pieces, *run)
     return tuple(pieces)
 
 

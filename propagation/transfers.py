@@ -67,6 +67,8 @@ def plan_transfer(source: Spec, target: Spec) -> TransferPlan:
     if joining:  # Becoming partial is local, and comes last.
         whole = target.replicated(joining)
         steps, cost = plan_transfer(source, whole)
+        if steps and not steps[-1].axes:
+            whole, steps = steps[-1].source, steps[:-1]
         return TransferPlan((*steps, Step(whole, target, Collective.NONE)), cost)
 
     best = _hop(source, target)

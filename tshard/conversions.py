@@ -80,14 +80,14 @@ def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
     if spec.placements == target.placements and spec.dtype == target.dtype:
         return value
     events.cause = "redistribute"
+    target, is_copy = packed(target), False
     if target.partial_axes and (axes := set(target.partial_axes) & set(spec.shard_axes)):
-        whole = spec.replicated(tuple(axes))
-        spec, local = whole, move(local, spec, whole)
-    target = packed(target)
+        whole = target.replicated(tuple(axes))
+        spec, local, is_copy = whole, move(local, spec, whole), True
     transfer = transfer_of((spec, target))
-    if async_op:
+    if async_op and not is_copy:
         return Value.later(target, local, transfer.start(local))
-    return Value(target, transfer([local])[0])
+    return Value(target, transfer([local], donate=is_copy)[0])
 
 
 def lifted(value: Value, mesh: Mesh, to_write: bool = False) -> Value:

@@ -191,13 +191,17 @@ class Transfer:
         borrow: bool,
         donate: bool,
     ) -> list[Tensor]:
+        ours = set(range(len(shards)) if donate else ())  # Buffers that nobody else can see.
         for members, stage in stages:
             if isinstance(stage, LocalMove):
-                shards[members[0]] = stage(shards[members[0]], borrow)
+                keeps_all = members[0] in ours and stage.narrowings == []
+                shards[members[0]] = stage(shards[members[0]], borrow or keeps_all)
             else:
-                results = stage.start([shards[i] for i in members], may_write=donate)()
+                may_write = ours.issuperset(members)
+                results = stage.start([shards[i] for i in members], may_write=may_write)()
                 for member, result in zip(members, results, strict=True):
                     shards[member] = result
+                ours.update(members)
         return shards
 
     def start(self, shard: Tensor, donate: bool = False) -> Callable[[], Tensor]:

@@ -77,9 +77,9 @@ def _torch_samples(per_function):
         if dtype is None:
             continue
         tracks = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        for sample in itertools.islice(
-            info.sample_inputs("cpu", dtype, requires_grad=tracks), per_function
-        ):
+        # `info.sample_inputs` would inspect the call stack for each sample, which is slow.
+        made = info.sample_inputs_func(info, "cpu", dtype, tracks)
+        for sample in itertools.islice(made, per_function):
             args = (sample.input, *sample.args)
             yield info.op or info.method_variant, args, sample.kwargs
             if info.inplace_variant:

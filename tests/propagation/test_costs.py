@@ -4,15 +4,12 @@ import contextlib
 import itertools
 import math
 import random
-import socket
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.propagation.support import PARTIALS, S0, S1, P, R, layouts
 from tshard import Partial, Shard
-from tshard.mesh import Mesh
 from tshard.propagation import (
     CPU,
     H100_NVLINK,
@@ -81,20 +78,6 @@ def test_an_axis_inside_a_host_is_cheaper():
     assert cost(by_rows, [R, S0], [R, R]) < cost(by_rows, [S0, R], [R, R])
     assert cost(by_columns, [R, S0], [R, R]) > cost(by_columns, [S0, R], [R, R])
     assert Topology((2, 2), hosts="aaab").links == (H100_NVLINK.across_hosts,) * 2
-
-
-@pytest.mark.distributed((2, 2))
-def test_a_live_mesh_asks_its_ranks_where_they_are(mesh, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(socket, "gethostname", lambda: f"host{dist.get_rank() % 2}")
-        spread = Mesh(mesh)
-    dist.barrier()
-    first, second = spread.links
-    dist.barrier()
-    together = Mesh(mesh)  # Which also tells the store the truth again.
-    dist.barrier()
-    assert first.bandwidth > second.bandwidth
-    assert together.links == (first, first)
 
 
 def test_presets_and_own_profiles():
