@@ -6,8 +6,10 @@ nests its dims as the whole source does, so a shard that goes out whole needs no
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tshard.kernels.boxes import Box
@@ -56,30 +58,51 @@ def local_copy(blocks: Sequence[Block], source_strides: Shape, target_strides: S
     )
 
 
+def _is_regular(step: Step) -> bool:
+    """Whether each dim is only split further or only joined, into equal chunks."""
+    mesh = step.source.mesh
+    for size, old, new in zip(
+        step.source.shape, step.source.factors, step.target.factors, strict=True
+    ):
+        if old != new:
+            short, long = sorted((old[0].axes, new[0].axes), key=len)
+            if len(old) + len(new) > 2 or long[: len(short)] != short or size % mesh.count(long):
+                return False
+    return True
+
+
 class Wire:
-    """One rank's send and receive buffers for steps that share a collective."""
+    """One rank's send and receive buffers for steps that share a collective.
+
+    Where all steps are regular, the messages are equal blocks on a grid. Then just the first peer's
+    and its neighbours' are worked out, so that thousands of peers take no longer than a few.
+    """
 
     def __init__(self, steps: Sequence[Step], coordinate: Coordinate) -> None:
-        self.steps, first = steps, steps[0]
+        self.steps, self._here, first = steps, coordinate, steps[0]
         self.target_strides = [step.target.local_strides(coordinate) for step in steps]
         self._orders = [
             [2 * dim + half for dim in stride_order(step.source.strides) for half in (0, 1)]
             for step in steps
         ]
-
-        def message(sender: Coordinate, receiver: Coordinate) -> Message:
-            return [overlap(step.source, sender, step.target, receiver) for step in steps]
+        self._message = cache(lambda a, b: [overlap(s.source, a, s.target, b) for s in steps])
+        self._is_grid = all(map(_is_regular, steps))
 
         sums = first.collective is Collective.ALL_REDUCE
         gathers = first.collective is Collective.ALL_GATHER
         self._senders = [coordinate] if sums else first.peers(coordinate)
-        receivers = [coordinate] if sums or gathers else self._senders
-        self._outgoing = [message(coordinate, peer) for peer in receivers]
-        self._incoming = [message(peer, coordinate) for peer in self._senders]
-        self.send_counts, self.receive_counts = (
-            [sum(map(count_elements, message)) for message in messages]
-            for messages in (self._outgoing, self._incoming)
-        )
+        self._receivers = [coordinate] if sums or gathers else self._senders
+
+        def count(sender: Coordinate, receiver: Coordinate) -> int:
+            return sum(map(count_elements, self._message(sender, receiver)))
+
+        if self._is_grid:
+            size = count(coordinate, coordinate)
+            self.send_counts = [size] * len(self._receivers)
+            self.receive_counts = [size] * len(self._senders)
+        else:
+            self.send_counts = [count(coordinate, peer) for peer in self._receivers]
+            self.receive_counts = [count(peer, coordinate) for peer in self._senders]
         self.is_padded = gathers and self.send_counts[0] < max(self.receive_counts)
         if gathers:
             self.send_counts = [max(self.receive_counts)]
@@ -96,38 +119,72 @@ class Wire:
                 start += math.prod(shape)
         return placed
 
-    def pack(self, source_strides: Sequence[Shape]) -> Copy:
-        boxes, start = [], 0
-        for message, count in zip(self._outgoing, self.send_counts, strict=True):
-            for tensor, block, side in self._lay_out(message, start):
-                source = _in_source(block, source_strides[tensor])
-                boxes.append(Box(_shape(block), *source, *side, source=tensor))
-            start += count
-        return Copy(boxes)
+    def _places(self, axes: Sequence[int]) -> list[int]:
+        """Where in the group those ranks are that differ from its first only along `axes`."""
+        places, mesh = [0], self.steps[0].source.mesh
+        for axis in axes:
+            gap = self._gap(axis)
+            places = [place + i * gap for place in places for i in range(mesh.shape[axis])]
+        return places
 
-    def _arrivals(self, senders: int) -> list[Box]:
+    def _gap(self, axis: int) -> int:
+        """How far apart in the group two neighbours along `axis` are."""
+        first = self.steps[0]
+        return first.source.mesh.count([other for other in first.axes if other > axis])
+
+    def _across(self, axes: Sequence[int], boxes_of: Callable[[int], list[Box]]) -> list[Box]:
+        """The boxes of all peers along `axes`, given those of one place in the group."""
+        if not self._is_grid:
+            return [box for place in self._places(axes) for box in boxes_of(place)]
+        boxes = boxes_of(0)
+        for axis in axes:
+            count = self.steps[0].source.mesh.shape[axis]
+            boxes = [
+                box._replace(
+                    shape=(count, *box.shape),
+                    source_strides=(beside.source_offset - box.source_offset, *box.source_strides),
+                    target_strides=(beside.target_offset - box.target_offset, *box.target_strides),
+                )
+                for box, beside in zip(boxes, boxes_of(self._gap(axis)), strict=True)
+            ]
+        return boxes
+
+    def pack(self, source_strides: Sequence[Shape]) -> Copy:
+        starts = [0, *itertools.accumulate(self.send_counts)]
+
+        def boxes_of(place: int) -> list[Box]:
+            message = self._message(self._here, self._receivers[place])
+            return [
+                Box(_shape(block), *_in_source(block, source_strides[tensor]), *side, source=tensor)
+                for tensor, block, side in self._lay_out(message, starts[place])
+            ]
+
+        return Copy(self._across(self.steps[0].axes if len(self._receivers) > 1 else (), boxes_of))
+
+    def _arrivals(self, already_reduced: bool) -> list[Box]:
         """Ranks that differ only along reduced axes send the same blocks: the parts of one box."""
-        reduced, start = self.steps[0].reduced_axes, 0
-        alike: dict[Coordinate, tuple[Message, list[int]]] = {}
-        for i, sender in enumerate(self._senders[:senders]):
-            key = tuple(index for axis, index in enumerate(sender) if axis not in reduced)
-            alike.setdefault(key, (self._incoming[i], []))[1].append(start)
-            start += self.receive_counts[i]
-        return [
-            Box(
-                _shape(block),
-                *side,
-                *_in_target(block, self.target_strides[tensor]),
-                target=tensor,
-                parts=tuple(start - starts[0] for start in starts),
-            )
-            for message, starts in alike.values()
-            for tensor, block, side in self._lay_out(message, starts[0])
-        ]
+        first, starts = self.steps[0], [0, *itertools.accumulate(self.receive_counts)]
+        terms = self._places(() if already_reduced else first.reduced_axes)
+
+        def boxes_of(place: int) -> list[Box]:
+            message = self._message(self._senders[place], self._here)
+            parts = tuple([starts[place + term] - starts[place] for term in terms])
+            return [
+                Box(
+                    _shape(block),
+                    *side,
+                    *_in_target(block, self.target_strides[tensor]),
+                    target=tensor,
+                    parts=parts,
+                )
+                for tensor, block, side in self._lay_out(message, starts[place])
+            ]
+
+        return self._across([a for a in first.axes if a not in first.reduced_axes], boxes_of)
 
     def unpack(self, already_reduced: bool) -> tuple[Copy | Reduce, list[int] | None]:
         """The kernel that fills the targets, and their offsets if they lie ready in the buffer."""
-        boxes = self._arrivals(1 if already_reduced else len(self._senders))
+        boxes = self._arrivals(already_reduced)
         reduction = self.steps[0].reduction
         if reduction and not already_reduced:
             return Reduce(boxes, reduction.reduce_op, reduction.p or 2.0), None
