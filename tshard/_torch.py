@@ -270,6 +270,33 @@ def example_of(number: Any) -> Any:
     return number.node.hint
 
 
+def track(size: Any) -> Any:
+    """Tell the tracer how to compute a size that was derived while it was not looking.
+
+    It would work that out on first use, but by then perhaps from a size derived from this one.
+    """
+    from torch.fx.experimental import proxy_tensor
+
+    mode = proxy_tensor.get_proxy_mode()
+    if mode is not None and isinstance(size, torch.SymInt) and not is_constant(size):
+        proxy = proxy_tensor.get_proxy_slot(size, mode.tracer, None)
+        if proxy is not None:
+            proxy_tensor.set_proxy_slot(size, mode.tracer, proxy)
+    return size
+
+
+def is_making_graph() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def prefer_symbolic(tensor: Tensor, dims: set[int]) -> None:
+    """As `maybe_mark_dynamic`, but guards do not look for the mark."""
+    wrappers = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
+    is_new = hasattr(wrappers, "mark_dynamo_propagated_dynamic_indices")
+    name = f"_dynamo_{'propagated' if is_new else 'weak'}_dynamic_indices"
+    setattr(tensor, name, getattr(tensor, name, set()) | dims)
+
+
 def is_constant(size: Any) -> bool:
     return bool(size.node.expr.is_number)
 

@@ -193,8 +193,7 @@ class _Execution:
         self.function: Callable[..., Any] = _torch.kernel_of(call.op)
         if selection is None:
             return
-        with _torch.untraced():
-            geometry = shapes.result_geometry(call, args, kwargs)
+        geometry = shapes.result_geometry(call, args, kwargs)
         if not call.schema.returned:
             geometry = [(held.shape, ()) for held in moved][: len(selection.output_specs)]
         self.strides = [strides for _, strides in geometry]

@@ -55,11 +55,17 @@ def _layout(spec: Spec, has_mirrors: bool) -> Layout:
 
 
 def flatten(tensor: ShardedTensor) -> tuple[list[str], Layout]:
-    """Guards call this for every input of every call, so it is quick, and never communicates."""
+    """Guards call this for every input of every call, so it must be quick."""
     value: Any = tensor._value
     if value.is_traced:
         return _INNER, _layout(value.spec, value.has_eager_mirrors)
-    return _INNER, _layout(spec_of(tensor), bool((value.root or value).mirrors))
+    spec = spec_of(tensor)
+    if spec.shard_axes and not spec.is_parameter and _torch.is_making_graph():
+        # A shard may keep its size when the whole does not. Dynamo would then hold it fixed on
+        # just that rank, and the ranks would no longer compile at the same times.
+        dims = {dim for dim in range(spec.ndim) if spec.axes_of(dim)}
+        _torch.prefer_symbolic(value.freshen().local, dims)
+    return _INNER, _layout(spec, bool((value.root or value).mirrors))
 
 
 def unflatten(
@@ -75,7 +81,10 @@ def unflatten(
     spec = Spec(prepared(mesh), *examples, layout.is_parameter)
     whole = sizes.conformed(spec, shape)
     assert mesh.coordinate is not None
-    for pair in zip(shard.shape, sizes.local_shape(spec, whole, mesh.coordinate), strict=True):
+    held = spec.local_shape(mesh.coordinate)
+    for size, own, example, part in zip(whole, shard.shape, spec.shape, held, strict=True):
+        # As a product, which lets torch replace the one symbol by a multiple of the other.
+        pair = (own, part) if isinstance(size, int) else (size, own * (example // part))
         sizes.require_equal(*pair, spec)
     result = Traced(Held(spec, whole, shard), tuple(strides), is_input=True)
     result.has_eager_mirrors = layout.has_mirrors

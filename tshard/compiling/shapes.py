@@ -25,7 +25,8 @@ def result_geometry(call: Call, args: Any, kwargs: Any) -> list[tuple[Sizes, Siz
     tensors = list(leaves((args, kwargs), Tensor))
     geometry = [(*tensor.shape, *tensor.stride()) for tensor in tensors]
     if next(leaves((args, kwargs, geometry), SYMBOLS), None) is None:
-        return [(spec.shape, spec.strides) for spec in call.results]
+        with _torch.untraced():
+            return [(spec.shape, spec.strides) for spec in call.results]
 
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -35,7 +36,10 @@ def result_geometry(call: Call, args: Any, kwargs: Any) -> list[tuple[Sizes, Siz
         if "device" in kwargs:
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         results = meta_kernel(call.op)(*args, **kwargs)
-    return [(tuple(result.shape), result.stride()) for result in leaves(results, Tensor)]
+    return [
+        (tuple(map(_torch.track, result.shape)), tuple(map(_torch.track, result.stride())))
+        for result in leaves(results, Tensor)
+    ]
 
 
 def require_alignment(call: Call, tensors: Sequence[Shaped]) -> None:

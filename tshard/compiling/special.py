@@ -31,6 +31,8 @@ Handler = Callable[[Op, Args, Kwargs], Any]
 @cache
 def handler_for(op: Op) -> Handler | None:
     schema, composite = schema_of(op), composite_kernel(op)
+    if op.namespace in ("c10d", "_c10d_functional"):
+        return _communicate
     if composite:
         return lambda op, args, kwargs: composite(*args, **kwargs)
     if schema.outs:
@@ -53,6 +55,10 @@ def _draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
         with _torch.untraced():
             randomness.check_generators(op, mesh_in(_first_spec(args, kwargs)), None)
     return run(op, args, kwargs)
+
+
+def _communicate(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    raise Untraceable(f"{op} on {_first_spec(args, kwargs)}", "pass to_local() or full_tensor()")
 
 
 def _detach(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
