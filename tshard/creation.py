@@ -111,29 +111,43 @@ def shard_batch(
     device_mesh: DeviceMesh | None = None,
     axis: int | str | Sequence[int | str] = 0,
     *,
-    run_check: bool = False,
+    run_check: bool = True,
 ) -> Any:
     """Join each rank's own batch into one that is sharded by sample along a mesh axis, or several.
 
-    `batch` is a tensor, or a list, tuple or dict of them. Ranks on that axis pass batches of one
-    shape, and ranks on the others the same batch. `run_check` verifies the shapes.
+    `batch` is a tensor, or a list, tuple or dict of them. Ranks on other axes pass the same batch.
+    One small collective compares the ranks' shapes, and allows for a short last batch. Without
+    `run_check` nothing is sent, and the shapes must be equal.
     """
     mesh = mesh_of(device_mesh)
     given = axis if isinstance(axis, (list, tuple)) else [axis]
     axes = [mesh.axis_named("shard_batch", each) for each in given]
     layout = [Shard(0) if a in axes else REPLICATE for a in mesh.axes]
+    is_uneven = False
+    if run_check and mesh.coordinate is not None:
+        own: list[tuple[str, int]] = []
+        _map_batch(lambda t: own.append((f"{t.dtype}{list(t.shape[1:])}", t.numel())), batch)
+        events.cause = "shard_batch"
+        found = collectives.gather_objects(own, mesh)
+        samples = [f"samples of {', '.join(sample for sample, _ in each)}" for each in found]
+        checking.require_same("shard_batch", samples, mesh, "pad them to one shape on all ranks")
+        is_uneven = any(each != own for each in found)
 
-    def join(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return ShardedTensor.from_local(item, mesh.device_mesh, layout, run_check=run_check)
-        if isinstance(item, Mapping):
-            return {name: join(part) for name, part in item.items()}
-        if isinstance(item, (list, tuple)):
-            parts = [join(part) for part in item]
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        return item
+    def join(tensor: Tensor) -> Tensor:
+        return ShardedTensor.from_local(tensor, mesh.device_mesh, layout, run_check=is_uneven)
 
-    return join(batch)
+    return _map_batch(join, batch)
+
+
+def _map_batch(function: Callable[[Tensor], Any], item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return function(item)
+    if isinstance(item, Mapping):
+        return {name: _map_batch(function, part) for name, part in item.items()}
+    if isinstance(item, (list, tuple)):
+        parts = [_map_batch(function, part) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    return item
 
 
 def _make(

@@ -204,17 +204,21 @@ def test_shard_batch_along_two_axes(mesh):
 
 
 @pytest.mark.distributed(2)
-def test_shard_batch_keeps_the_nesting_and_checks_on_request(mesh):
+def test_shard_batch_keeps_the_nesting_and_checks_the_shapes(mesh):
     own = torch.full((2, 3), dist.get_rank(), device=mesh.device_type)
     with events.watch() as traffic:
-        batch = tshard.shard_batch({"pair": (own, "text")}, mesh)
-    assert not traffic
+        batch = tshard.shard_batch({"pair": (own, "text"), "more": own}, mesh)
+        tshard.shard_batch(own, mesh, run_check=False)
+    assert len(traffic) == 1
     assert batch["pair"][0].tolist() == [[0] * 3] * 2 + [[1] * 3] * 2
     assert batch["pair"][1] == "text"
     with pytest.raises(ValueError, match="has axes"):
         tshard.shard_batch(own, mesh, "data")
+    with pytest.raises(tshard.RanksDisagree, match=r"int64\[2\].*pad them"):
+        tshard.shard_batch(own[:, dist.get_rank() :], mesh)
+    assert tshard.shard_batch(own[dist.get_rank() :, 0], mesh).tolist() == [0, 0, 1]
     with pytest.raises(ValueError, match="shards of shapes"):
-        tshard.shard_batch(own[:, dist.get_rank() :], mesh, run_check=True)
+        tshard.shard_batch(own[1 - dist.get_rank() :], mesh)
 
 
 @pytest.mark.distributed(2)
