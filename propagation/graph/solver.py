@@ -41,7 +41,7 @@ def require_scipy() -> None:
     try:
         import scipy.optimize  # noqa: F401
     except ImportError as error:
-        raise ImportError("searching for a plan needs scipy: pip install 'tshard[plan]'") from error
+        raise ImportError("searching for a plan needs scipy: pip install scipy") from error
 
 
 def cheapest(

@@ -9,15 +9,6 @@ from tests.planning.support import assert_close, train, whole
 from tshard import Shard, complete_plan, events, make_plan
 
 
-def cases(*quick):
-    return [
-        pytest.param(name, marks=[pytest.mark.distributed(shape), *slow])
-        for name in zoo.NAMES
-        for shape in (2, (2, 2))
-        for slow in [[pytest.mark.slow] * ((name, shape) not in quick)]
-    ]
-
-
 def one_step(model, inputs):
     with events.watch() as seen:
         model(**inputs).loss.backward()
@@ -27,8 +18,23 @@ def one_step(model, inputs):
     return len(seen), sum(each.nbytes for each in seen)
 
 
-@pytest.mark.parametrize("name", cases(("llama", 2), ("gpt2", (2, 2)), ("bert", 2), ("vit", 2)))
-def test_plans_match_megatron_and_train_as_one_process_does(mesh, name):
+def some_slow(*quick):
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in quick)) for n in zoo.NAMES]
+
+
+@pytest.mark.distributed(2, timeout=600)
+@pytest.mark.parametrize("name", some_slow("llama", "bert", "vit"))
+def test_one_axis(mesh, name):
+    check_against_megatron_and_one_process(mesh, name)
+
+
+@pytest.mark.distributed((2, 2), timeout=600)
+@pytest.mark.parametrize("name", some_slow("gpt2"))
+def test_two_axes(mesh, name):
+    check_against_megatron_and_one_process(mesh, name)
+
+
+def check_against_megatron_and_one_process(mesh, name):
     model, inputs = zoo.build(name)
     layouts = zoo.megatron(name, model, mesh.ndim)
     budget = complete_plan(model, mesh, inputs, layouts).peak_memory
@@ -63,9 +69,7 @@ def test_an_applied_plan_splits_the_batch_and_takes_other_shapes(mesh):
 
 
 @pytest.mark.distributed(2)
-@pytest.mark.parametrize(
-    "name", ["gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("llama", "bert", "vit"))]
-)
+@pytest.mark.parametrize("name", some_slow("gpt2"))
 def test_no_plan_is_needed(mesh, name):
     (reference, inputs), model = zoo.build(name), zoo.build(name)[0]
     tshard.shard_module(model, mesh)

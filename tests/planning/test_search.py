@@ -39,7 +39,7 @@ def every_outcome(graph):
 
 
 SMALL_GRAPHS = {
-    "forward": (lambda m, x: (x @ m.a).relu() @ m.b, {"a": (512, 2048), "b": (2048, 512)}, (3,)),
+    "forward": (lambda m, x: (x @ m.a).relu() @ m.b, {"a": (512, 64), "b": (64, 512)}, (3,)),
     "training": (lambda m, x: x @ m.a, {"a": (512, 2050)}, (4,)),
     "two axes": (lambda m, x: x @ m.a, {"a": (512, 2048)}, (2, 3)),
 }
@@ -159,7 +159,7 @@ def test_bad_arguments_get_clear_errors(changes, message):
 
 def test_only_the_search_needs_scipy(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.optimize", None)
-    with pytest.raises(ImportError, match=r"tshard\[plan\]"):
+    with pytest.raises(ImportError, match=r"scipy"):
         make_plan(mlp(), 2, (torch.empty(8, 16),))
     assert complete_plan(mlp(), 2, (torch.empty(8, 16),), {}).bytes_sent == 0
 

@@ -60,7 +60,7 @@ def _build(name: str, dtype: torch.dtype) -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ImportError("this needs transformers: pip install 'tshard[models]'") from error
+        raise ImportError("this needs transformers: pip install transformers") from error
     if Path(name).is_file() and Path(name).stat().st_size > _MOST_CONFIG_BYTES:
         raise ValueError(f"{name} is too large to be a config; give the model's config.json")
     if name.endswith(".json") and not Path(name).is_file():

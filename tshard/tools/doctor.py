@@ -23,10 +23,10 @@ from tshard.tools.simulate import simulate
 _OLDEST_TORCH = "2.11"
 _OPTIONAL = {
     "triton": "the kernels run as plain torch ops; pip install triton",
-    "transformers": "for Hugging Face models, pip install 'tshard[models]'",
-    "safetensors": "for checkpoints, pip install 'tshard[models]'",
-    "scipy": "for tshard plan, pip install 'tshard[plan]'",
-    "rich": "for pictures in colour, pip install 'tshard[pictures]'",
+    "transformers": "for Hugging Face models, pip install transformers",
+    "safetensors": "for checkpoints, pip install safetensors",
+    "scipy": "for tshard plan, pip install scipy",
+    "rich": "for pictures in colour, pip install rich",
 }
 _RANKS_SECONDS = 60
 

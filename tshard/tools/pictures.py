@@ -59,7 +59,7 @@ class Picture:
     notes: list[str]
 
     def show(self) -> None:
-        """Print it, in colour if rich is installed (`pip install tshard[pictures]`)."""
+        """Print it, in colour if rich is installed (`pip install rich`)."""
         if importlib.util.find_spec("rich") is None:
             print(self)
         else:
