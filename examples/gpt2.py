@@ -79,7 +79,7 @@ def fine_tune(model, tokens, steps=3):
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
-    return losses, Counter(entry.collective for entry in report.collectives)
+    return losses, Counter(entry.kind for entry in report.collectives)
 
 
 def main():

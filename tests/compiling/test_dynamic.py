@@ -72,5 +72,5 @@ def test_what_holds_only_in_the_example_is_guarded(mesh, program, placement, sha
 @pytest.mark.distributed(2)
 def test_a_size_that_depends_on_data_says_so(mesh):
     x = place(data(mesh, 4, 3), mesh, [S0])
-    with pytest.raises(Exception, match="tshard cannot compile .* depends on data"):
+    with pytest.raises(Exception, match=r"tshard cannot compile .* depends on data"):
         Compiled(lambda x: x.nonzero() + 1)(x)

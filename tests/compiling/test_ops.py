@@ -261,7 +261,7 @@ def test_an_optimizer_step_compiles(mesh):
 @pytest.mark.distributed(2)
 def test_what_cannot_be_compiled_says_so(mesh):
     x = place(data(mesh, 4, 3), mesh, [S0])
-    with pytest.raises(Exception, match="tshard cannot compile indexing .* by a mask"):
+    with pytest.raises(Exception, match=r"tshard cannot compile indexing .* by a mask"):
         Compiled(lambda x: x[x > 0])(x)
     with pytest.raises(Exception, match=r"tshard cannot compile from_local\(run_check"):
         Compiled(lambda t: ShardedTensor.from_local(t, mesh, run_check=True))(x.to_local())

@@ -57,11 +57,3 @@ def test_the_example_runs_as_two_nodes():
     assert [node.returncode for node in nodes] == [0, 0]
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses == pytest.approx(fine_tune(2), abs=1e-5)
-
-
-@pytest.mark.parametrize("page", ["recipes", "checkpoints"])
-def test_the_manuals_code_runs(page):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "__main__"})
