@@ -49,6 +49,12 @@ def is_reachable(source: Spec, target: Spec) -> bool:
     )
 
 
+def detour(source: Spec, target: Spec) -> Spec | None:
+    """A shard becomes partial only by way of being whole. That layout, if the move needs one."""
+    axes = [axis for axis in target.partial_axes if source.ownership[axis]]
+    return target.replicated(axes) if axes else None
+
+
 def transfer_cost(source: Spec, target: Spec) -> float:
     """Seconds for the plan that would run; infinite for Shard -> Partial and unrelated meshes."""
     return plan_transfer(source, target).cost if is_reachable(source, target) else math.inf

@@ -26,7 +26,7 @@ def prose_in(page):
     return re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(code_in, PAGES)], ids=lambda page: page.stem)
 def test_the_code_runs(page, tmp_path):
     script = tmp_path / f"test_{page.stem}.py"
     script.write_text(code_in(page), encoding="utf-8")

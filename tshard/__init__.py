@@ -15,7 +15,6 @@ from tshard.creation import distribute_tensor, empty, full, ones, rand, randn, s
 from tshard.fused_matmul import matmul
 from tshard.interop import from_dtensor, to_dtensor
 from tshard.modules import shard_module
-from tshard.op_plan import GatherWarning
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
 from tshard.propagation import (
@@ -29,6 +28,7 @@ from tshard.propagation import (
     register_rule,
 )
 from tshard.propagation.graph.search import MemoryBudgetError
+from tshard.shardwise import GatherWarning
 from tshard.tools.dry_run import dry_run
 from tshard.tools.explain import explain
 from tshard.tools.pictures import draw

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,6 +30,9 @@ backward_pass_id = torch._C._current_graph_task_id
 running_node = torch._C._current_autograd_node
 profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
 DispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode
+DEPENDS_ON_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 fused_attention = torch._scaled_dot_product_flash_attention_for_cpu
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
@@ -134,16 +138,23 @@ def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
 def before_functional_collectives(
     names: Iterable[str], observer: Callable[..., None]
 ) -> Iterator[None]:
-    """Call `observer(name, *args)` whenever one of these ops runs on real tensors."""
-    inside = threading.local()  # Some are written in terms of others.
+    """Call `observer(name, *args)` whenever one of these ops runs on real tensors.
 
-    def watched(name: str, kernel: Any) -> Callable[..., Any]:
-        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    It passes the call on by redispatching, which releases the GIL. Starting a collective with the
+    GIL held can deadlock with a gloo thread that is freeing the tensors of the one before.
+    """
+    inside = threading.local()  # Some are written in terms of others.
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def watched(name: str) -> Callable[..., Any]:
+        op = getattr(torch.ops._c10d_functional, name).default
+
+        def run(keys: Any, sent: Tensor, *args: Any, **kwargs: Any) -> Any:
             is_nested, inside.is_set = getattr(inside, "is_set", False), True
             try:
-                if not is_nested:
-                    observer(name, *args)
-                return kernel.call_boxed(keys, *args, **kwargs)
+                if not (is_nested or sent.is_meta or is_traced(sent)):
+                    observer(name, sent, *args)
+                return op.redispatch(keys & below, sent, *args, **kwargs)
             finally:
                 inside.is_set = is_nested
 
@@ -152,9 +163,7 @@ def before_functional_collectives(
 
     with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
         for name in (name for name in names if hasattr(torch.ops._c10d_functional, name)):
-            for key in ("CPU", "CUDA"):
-                kernel = torch.library.get_kernel(f"_c10d_functional::{name}", key)
-                library.impl(name, watched(name, kernel), key, with_keyset=True)
+            library.impl(name, watched(name), "BackendSelect", with_keyset=True)
         yield
 
 
@@ -254,11 +263,11 @@ assert_later = torch._assert_async
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a plain tensor only stands for one, while a graph is made."""
-    return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+    return type(tensor) is not Tensor and fake_tensor.is_fake(tensor)
 
 
 def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
-    return next(filter(None, map(torch._subclasses.fake_tensor.maybe_get_fake_mode, tensors)))
+    return next(filter(None, map(fake_tensor.maybe_get_fake_mode, tensors)))
 
 
 def untraced() -> AbstractContextManager[Any]:

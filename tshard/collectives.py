@@ -160,7 +160,8 @@ def _traced(name: str, sent: Tensor, mesh: Mesh, axes: Axes, *args: Any) -> Tens
 
 def gather_objects(item: Any, mesh: Mesh) -> list[Any]:
     """Every rank's item, in mesh order. Items that all agree take one small collective."""
-    if mesh.is_fake:
+    if mesh.is_fake:  # A dry run still counts that collective.
+        stack_of(torch.empty(2, dtype=torch.int64, device="meta"), mesh, mesh.axes)
         return [item] * mesh.size
     data = pickle.dumps(item)
     digest = int.from_bytes(hashlib.sha1(data).digest()[:7], "big")

@@ -6,8 +6,6 @@ pending sum is the whole gradient of that sum.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,12 +14,12 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events
+from tshard import checking, events
 from tshard.layouts import as_placements, make_spec
 from tshard.mesh import Mesh, mesh_of
-from tshard.propagation.factors import LayoutError
-from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard, describe
+from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec, dense_strides, stride_order
+from tshard.propagation.transfers import detour
 from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
 from tshard.transfer import in_order, move, transfer_of
 from tshard.value import Value, settled
@@ -81,8 +79,7 @@ def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
         return value
     events.cause = "redistribute"
     target, is_copy = packed(target), False
-    if target.partial_axes and (axes := set(target.partial_axes) & set(spec.shard_axes)):
-        whole = target.replicated(tuple(axes))
+    if target.partial_axes and (whole := detour(spec, target)):
         spec, local, is_copy = whole, move(local, spec, whole), True
     transfer = transfer_of((spec, target))
     if async_op and not is_copy:
@@ -132,7 +129,7 @@ def _as_sharded(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
     return _FromLocal.apply(gradient, spec, None)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
+def on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
     """A gradient on `mesh`, even if it is plain or comes from a larger one."""
     gradient = _as_sharded(gradient, mesh)
     spec = spec_of(gradient)
@@ -147,7 +144,7 @@ def _on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
 
 def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
     """Bring a gradient to its tensor's layout. Where that replicates, a sum may stay pending."""
-    gradient = _on_mesh(gradient, mesh_in(source))
+    gradient = on_mesh(gradient, mesh_in(source))
     spec = spec_of(gradient)
     layout = tuple(gradient_layout(source, spec))
     if layout == spec.placements and dtype is None:
@@ -190,11 +187,11 @@ def _lend(value: Value) -> Tensor:
     return value.local.detach()
 
 
-def _terms_averaged(spec: Spec) -> int:
+def terms_averaged(spec: Spec) -> int:
     return spec.mesh.count([a for a in spec.partial_axes if spec.placements[a].is_partial("avg")])
 
 
-def _gradient_spec(spec: Spec, placements: Any) -> Spec:
+def gradient_spec(spec: Spec, placements: Any) -> Spec:
     if placements is None:
         return packed(spec.replicated(spec.partial_axes))
     given = as_placements(placements, spec.mesh)
@@ -206,22 +203,22 @@ class _ToLocal(Function):
     def forward(ctx: Any, tensor: ShardedTensor, grad_placements: Any) -> Tensor:
         local = _lend(tensor._value)
         spec = tensor._value.spec
-        ctx.spec = _gradient_spec(spec, grad_placements)
-        ctx.scale = 1 if grad_placements else _terms_averaged(spec)
+        ctx.spec = gradient_spec(spec, grad_placements)
+        ctx.scale = 1 if grad_placements else terms_averaged(spec)
         return local
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if isinstance(gradient, ShardedTensor):
             gradient = gradient.full_tensor()
-        return _join(gradient if ctx.scale == 1 else gradient * ctx.scale, ctx.spec), None
+        return join(gradient if ctx.scale == 1 else gradient * ctx.scale, ctx.spec), None
 
 
 class _FromLocal(Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec, grad_placements: Any) -> ShardedTensor:
         ctx.spec, ctx.grad_placements, ctx.like = spec, grad_placements, (local.shape, local.device)
-        return _join(local.detach(), spec)
+        return join(local.detach(), spec)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -233,109 +230,15 @@ class _FromLocal(Function):
             )
         if spec.mesh.coordinate is None:
             return gradient.new_zeros(()).to_local().new_zeros(shape, device=device), None, None  # type: ignore[attr-defined]
-        placements = _gradient_spec(spec, ctx.grad_placements).placements
-        local = to_local(redistribute(_on_mesh(gradient, spec.mesh), None, placements))
-        count = 1 if ctx.grad_placements else _terms_averaged(spec)
+        placements = gradient_spec(spec, ctx.grad_placements).placements
+        local = to_local(redistribute(on_mesh(gradient, spec.mesh), None, placements))
+        count = 1 if ctx.grad_placements else terms_averaged(spec)
         return (local if count == 1 else local / count).to(device), None, None
 
 
-def _join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
+def join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
     if _tracks(local):
         return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
     value = Value(spec, fit(local.detach(), spec))
     value.exposed = True
     return wrap(value)
-
-
-def from_local(
-    local: Tensor,
-    device_mesh: DeviceMesh | None,
-    placements: Any,
-    run_check: bool,
-    shape: Sequence[int] | None,
-    stride: Sequence[int] | None,
-    grad_placements: Any,
-) -> ShardedTensor:
-    if isinstance(local, ShardedTensor) or not isinstance(local, Tensor):
-        raise TypeError(f"from_local takes a plain tensor, not a {type(local).__name__}")
-    mesh = mesh_of(device_mesh)
-    placements = as_placements(placements, mesh)
-    is_there = local.is_cpu if mesh.device_type == "cpu" else local.device.type == mesh.device_type
-    if not (is_there or local.is_meta):
-        local = local.to(mesh.device)
-    here, shape = mesh.coordinate, None if shape is None else tuple(shape)
-    stride = None if stride is None else tuple(stride)
-    if (run_check or checking.enabled) and here is not None:
-        shape = _checked_shape(local, mesh, placements, shape, may_be_uneven=run_check)
-    spec, expected = _joined_spec(mesh, local.shape, placements, local.dtype, shape, stride)
-    if expected != local.shape and here is not None:
-        raise ValueError(
-            f"from_local: the shard of {spec} at mesh coordinate {here} has shape "
-            f"{list(expected)}, not {list(local.shape)}; split the whole as torch.chunk does"
-        )
-    tensor = _join(local, spec, grad_placements)
-    if run_check and here is not None and local.numel():
-        _copy_first_replica(tensor._value, mesh)
-    return tensor
-
-
-def _copy_first_replica(value: Value, mesh: Mesh) -> None:
-    axes = tuple(axis for axis in mesh.axes if value.spec.placements[axis] is REPLICATE)
-    if mesh.count(axes) > 1:
-        value.local = local = value.local.clone()
-        collectives.broadcast(local.as_strided((local.numel(),), (1,)), 0, mesh, axes).wait()
-
-
-@lru_cache(maxsize=1024)
-def _joined_spec(
-    mesh: Mesh,
-    local_shape: Shape,
-    placements: tuple[Placement, ...],
-    dtype: torch.dtype,
-    shape: Shape | None,
-    strides: Shape | None,
-) -> tuple[Spec, Shape]:
-    """The spec of the whole, and the shape of this rank's shard of it."""
-    if shape is None:
-        sizes = list(local_shape)
-        for count, placement in zip(mesh.shape, placements, strict=False):
-            if isinstance(placement, Shard) and -len(sizes) <= placement.dim < len(sizes):
-                sizes[placement.dim] *= count
-        shape = tuple(sizes)
-    if strides is not None and len(strides) != len(shape):
-        raise ValueError(f"from_local: stride {strides} does not fit shape {shape}")
-    spec = packed(make_spec("from_local", mesh, shape, placements, dtype, strides))
-    return spec, spec.local_shape(mesh.coordinate or (0,) * mesh.ndim)
-
-
-def _checked_shape(
-    local: Tensor,
-    mesh: Mesh,
-    placements: tuple[Placement, ...],
-    shape: Shape | None,
-    may_be_uneven: bool,
-) -> Shape:
-    """Compare what all ranks passed, so that all raise or none does."""
-    events.cause = "checking from_local"
-    call = f"{local.ndim}-D {local.dtype} shards as {describe(placements)} of shape {shape}"
-    calls, shapes = zip(*collectives.gather_objects((call, tuple(local.shape)), mesh), strict=True)
-    checking.require_same("from_local", calls, mesh, "pass the same on every rank")
-    held = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
-    if shape is None and may_be_uneven:
-        layout = make_spec("from_local", mesh, (0,) * local.ndim, placements, local.dtype)
-        shape = tuple(
-            sum(
-                sizes[dim]
-                for at, sizes in held.items()
-                if all(index == 0 or axis in layout.axes_of(dim) for axis, index in enumerate(at))
-            )
-            for dim in range(local.ndim)
-        )
-    spec, _ = _joined_spec(mesh, shapes[0], placements, local.dtype, shape, None)
-    expected = [spec.local_shape(coordinate) for coordinate in held]
-    if expected != list(shapes):
-        raise LayoutError(
-            f"from_local: {spec} has shards of shapes {expected}, but the ranks passed "
-            f"{list(shapes)}; split the whole as torch.chunk does, and give its shape"
-        )
-    return spec.shape

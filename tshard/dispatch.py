@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from tshard import checking, gradients
-from tshard.op_plan import Form, OpPlan, plan_op
+from tshard.op_plan import plan_op
 from tshard.propagation import registry
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.rules.lists import each_pointwise
 from tshard.propagation.rules.pointwise import pointwise
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
+from tshard.shardwise import Form, OpPlan
 from tshard.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
 from tshard.value import Value
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tshard import _torch
-from tshard.conversions import from_local, gradient_for, to_local
+from tshard.conversions import gradient_for, to_local
+from tshard.joining import from_local
 from tshard.layouts import as_placements
 from tshard.mesh import mesh_of
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard

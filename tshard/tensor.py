@@ -57,7 +57,7 @@ class ShardedTensor(Tensor):
         Uneven shards need `shape`, or `run_check`, which compares the ranks' shards and gives
         replicas the first one's values.
         """
-        join = compiling.from_local if torch.compiler.is_compiling() else conversions.from_local
+        join = compiling.from_local if torch.compiler.is_compiling() else joining.from_local
         return join(
             local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements
         )
@@ -219,7 +219,7 @@ def mesh_in(spec: Spec) -> Mesh:
 
 
 # These modules build on the class, and its methods call them.
-from tshard import conversions, dispatch, gradients, pickling, shortcuts  # noqa: E402
+from tshard import conversions, dispatch, gradients, joining, pickling, shortcuts  # noqa: E402
 from tshard.checkpoint import chunks  # noqa: E402
 
 ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]

@@ -128,7 +128,7 @@ class _Sample:
         call, parts = self.plan(_Imagined(1, self.device_type))
         counts = {2, 3}
         for size in {size for part in parts for size in _factor_sizes(call, part).values() if size}:
-            counts.add(next(n for n in itertools.count(2) if size % n))
+            counts.add(next((n for n in range(2, size) if size % -(-size // n)), 2))
             counts.add(next(n for n in itertools.count(2) if -(-size // n) * (n - 1) >= size))
         return [*sorted(counts), (2, 2)]
 

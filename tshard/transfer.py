@@ -21,12 +21,23 @@ from tshard.propagation.transfers import plan_batches
 from tshard.wire import Wire, local_copy
 
 # The value that leaves a reduction unchanged. To the other kinds every rank can give the value.
-_NEUTRAL = {"sum": 0, "norm": 0, "product": 1}
+NEUTRAL = {"sum": 0, "norm": 0, "product": 1}
 _DETERMINISTIC = os.environ.get("TSHARD_DETERMINISTIC", "0") != "0"
 
 
-def _is_deterministic() -> bool:
+def is_deterministic() -> bool:
     return _DETERMINISTIC or torch.are_deterministic_algorithms_enabled()
+
+
+def scatters_natively(step: Step, mesh: Mesh, counts: Sequence[int]) -> bool:
+    """Gloo's reduce-scatter is a whole all-reduce, and NCCL's takes only equal pieces."""
+    return (
+        step.collective is Collective.REDUCE_SCATTER
+        and can_sum(step.reduction, step.wire_dtype)
+        and len(set(counts)) == 1
+        and mesh.device_type == "cuda"
+        and "nccl" in dist.get_backend(mesh.device_mesh.get_group(step.axes[0]))
+    )
 
 
 class LocalMove:
@@ -41,7 +52,7 @@ class LocalMove:
         for axis in target.partial_axes:
             kind = target.placements[axis]
             if kind is not source.placements[axis] and coordinate[axis] and self.neutral is None:
-                self.neutral = _NEUTRAL.get(kind.reduce_op)  # type: ignore[attr-defined]
+                self.neutral = NEUTRAL.get(kind.reduce_op)  # type: ignore[attr-defined]
         self.narrowings = None
         if len(self.blocks) == 1 and source.dtype == target.dtype:
             pieces, held = self.blocks[0], source.local_shape(coordinate)
@@ -76,14 +87,7 @@ class Exchange:
         self.shapes = [step.target.local_shape(coordinate) for step in steps]
         self.send_size, self.receive_size = sum(wire.send_counts), sum(wire.receive_counts)
         self._pack, self._unpack = lru_cache(4)(wire.pack), lru_cache(2)(wire.unpack)
-        # Gloo's reduce-scatter is a whole all-reduce, and NCCL's takes only equal pieces.
-        self.scatters_natively = (
-            self.kind is Collective.REDUCE_SCATTER
-            and can_sum(first.reduction, self.wire_dtype)
-            and len(set(wire.send_counts)) == 1
-            and mesh.device_type == "cuda"
-            and "nccl" in dist.get_backend(mesh.device_mesh.get_group(self.axes[0]))
-        )
+        self.scatters_natively = scatters_natively(first, mesh, wire.send_counts)
 
     def start(
         self, sources: Sequence[Tensor], may_read: bool = True, may_write: bool = False
@@ -110,11 +114,11 @@ class Exchange:
         where, reduced = (self.mesh, self.axes, self.steps), False
         if self.kind is Collective.ALL_REDUCE:
             received, reduced = sent, True
-            if _is_deterministic():
+            if is_deterministic():
                 work = _sum_in_rank_order(sent, *where)
             else:
                 work = collectives.all_reduce(sent, *where)
-        elif self.scatters_natively and not _is_deterministic():
+        elif self.scatters_natively and not is_deterministic():
             received, reduced = sent.new_empty(self.wire.receive_counts[0]), True
             work = collectives.reduce_scatter(received, sent, *where)
         elif self.kind is Collective.ALL_GATHER:

@@ -9,7 +9,7 @@ from tshard.propagation.call import Call
 from tshard.propagation.graph.graph import Operation
 from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.strategies import Strategy
-from tshard.propagation.transfers import is_reachable, transfer_cost
+from tshard.propagation.transfers import detour, transfer_cost
 
 
 class Device(NamedTuple):
@@ -39,14 +39,12 @@ def _device(spec: Spec) -> Device:
 
 
 def route(source: Spec, target: Spec) -> list[tuple[Spec, Spec]]:
-    """The transfers between two layouts: a shard becomes partial by way of being whole."""
+    """The transfers between two layouts."""
     if source.placements == target.placements:
         return []
     target = source.with_placements(target.placements)
-    if is_reachable(source, target):
-        return [(source, target)]
-    whole = target.replicated([axis for axis in target.partial_axes if source.ownership[axis]])
-    return [(source, whole), (whole, target)]
+    halfway = detour(source, target)
+    return [(source, halfway), (halfway, target)] if halfway else [(source, target)]
 
 
 def reshard_seconds(source: Spec, target: Spec) -> float:

@@ -122,6 +122,8 @@ def _our_samples():
     def lists(count):
         return [[data(4, 5), data(6)] for _ in range(count)]
 
+    yield torch.bucketize, data(5, 4), data(6).sort().values
+
     # Views, whose rules depend most on the sizes.
     for old, new in [((4, 6), (24,)), ((24,), (4, 6)), ((4, 6, 2), (8, 6)), ((4, 2, 3), (4, 3, 2))]:
         yield torch.Tensor.view, x(*old), new

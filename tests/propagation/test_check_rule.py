@@ -62,7 +62,7 @@ def test_a_right_rule_passes_with_no_process_group():
     assert {Replicate(), Shard(0), Shard(1), Shard(1, groups=2), Shard(1, unit=2)} <= seen
 
 
-@pytest.mark.parametrize("size", [1, 2, 6, 7, 64])
+@pytest.mark.parametrize("size", [1, 2, 7, 12, 64])
 def test_the_default_meshes_give_uneven_and_empty_shards(size):
     specs = [s.input_specs[0] for s in check_rule(aten.relu.default, (randn(size),))]
     lengths = [

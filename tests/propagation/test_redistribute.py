@@ -88,7 +88,7 @@ def check_move(mesh, shape, dtype, old, new, rng):
     if form == "transposed":
         whole = whole.transpose(0, -1).contiguous().transpose(0, -1)
     tensor = sharded(whole, mesh, old)
-    tensor = with_gaps(tensor) if form == "with gaps" else tensor
+    tensor = with_gaps(tensor) if form == "with gaps" and whole.numel() else tensor
     before, is_async = tensor.to_local().clone(), rng.random() < 0.3
     cast = CASTS.get(dtype) if rng.random() < 0.4 else None
     case = f"{form} {dtype}{list(shape)}, {old} -> {new}, cast to {cast}, async {is_async}"

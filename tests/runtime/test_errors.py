@@ -108,7 +108,7 @@ def test_calls_that_need_one_block_of_memory(mesh):
 
 @pytest.mark.distributed(2)
 def test_a_large_gather_warns_once(mesh, monkeypatch):
-    monkeypatch.setattr("tshard.op_plan.warned", set())
+    monkeypatch.setattr("tshard.shardwise.warned", set())
     x = tshard.zeros(17 << 20, dtype=torch.uint8, device_mesh=mesh, placements=[Shard(0)])
     with pytest.warns(tshard.GatherWarning, match=r"nonzero.*17 MiB") as caught:
         x.nonzero()

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tshard import _torch, conversions
+from tshard import _torch, joining
 from tshard.compiling import sizes
 from tshard.compiling.sizes import Sizes, Untraceable
 from tshard.compiling.transfer import Held, copy_of, move
 from tshard.compiling.value import Traced, value_of, whole, wrap
-from tshard.conversions import _gradient_spec, _terms_averaged, gradient_layout, packed
+from tshard.conversions import gradient_layout, gradient_spec, packed, terms_averaged
 from tshard.layouts import as_placements, make_spec
 from tshard.mesh import Mesh, mesh_of
-from tshard.propagation.placements import Shard
 from tshard.propagation.spec import Spec
+from tshard.propagation.transfers import detour
 from tshard.tensor import ShardedTensor, mesh_in
 
 _ready: set[Mesh] = set()
@@ -79,8 +79,8 @@ class _Redistribute(Function):
         held = value.shown if value.spec.placements == target.placements else value.now
         if held is value_of(tensor).now and held.spec is target:
             return tensor.view_as(tensor)
-        if axes := set(target.partial_axes) & set(held.spec.shard_axes):
-            held = move(held, held.spec.replicated(tuple(axes)))
+        if halfway := detour(held.spec, target):
+            held = move(held, packed(halfway))
         return wrap(Traced(copy_of(held, packed(target))))
 
     @staticmethod
@@ -115,8 +115,8 @@ class _ToLocal(Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor, grad_placements: Any) -> Tensor:
         spec, ctx.shape, shard = value_of(tensor).freshen().shown
-        ctx.spec = _gradient_spec(spec, grad_placements)
-        ctx.scale = 1 if grad_placements else _terms_averaged(spec)
+        ctx.spec = gradient_spec(spec, grad_placements)
+        ctx.scale = 1 if grad_placements else terms_averaged(spec)
         return shard.view_as(shard)
 
     @staticmethod
@@ -147,9 +147,9 @@ class _FromLocal(Function):
                 f"from_local has no gradient for the terms of {spec}; "
                 "stack them with Shard(0) and reduce that tensor instead"
             )
-        placements = _gradient_spec(spec, ctx.grad_placements).placements
+        placements = gradient_spec(spec, ctx.grad_placements).placements
         local = to_local(redistribute(_on_mesh(gradient, spec.mesh), None, placements))
-        count = 1 if ctx.grad_placements else _terms_averaged(spec)
+        count = 1 if ctx.grad_placements else terms_averaged(spec)
         return local if count == 1 else local / count, None, None, None
 
 
@@ -175,7 +175,7 @@ def _from_local(
     grad_placements: Any,
 ) -> ShardedTensor:
     if isinstance(local, ShardedTensor) or not _torch.is_traced(local):
-        return conversions.from_local(
+        return joining.from_local(
             local, device_mesh, placements, run_check, shape, stride, grad_placements
         )
     if run_check:
@@ -186,10 +186,7 @@ def _from_local(
     if mesh.device_type != local.device.type:
         local = local.to(mesh.device)
     if shape is None:
-        shape = list(local.shape)
-        for count, placement in zip(mesh.shape, layout, strict=False):
-            if isinstance(placement, Shard) and -local.ndim <= placement.dim < local.ndim:
-                shape[placement.dim] = shape[placement.dim] * count
+        shape = joining.even_whole(local.shape, layout, mesh)
     strides = None if stride is None else sizes.hints(stride)
     spec = make_spec("from_local", mesh, sizes.hints(shape), layout, local.dtype, strides)
     expected = sizes.local_shape(spec, sizes.conformed(spec, shape), mesh.coordinate)

@@ -18,20 +18,24 @@ from tshard.compiling.value import Traced, settle, value_of, whole, wrap
 from tshard.conversions import packed
 from tshard.local import Deferred
 from tshard.mesh import Mesh, common_mesh
+from tshard.operands import (
+    Args,
+    Kwargs,
+    axes_to_settle,
+    returned_arguments,
+    runs_as_is,
+    takes_gaps,
+    useful_decomposition,
+    wrap_results,
+)
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
-from tshard.propagation.placements import REPLICATE
 from tshard.propagation.propagate import Selection, select, stands_for_parameter, whole_part
 from tshard.propagation.registry import parts_of
-from tshard.propagation.rules.pointwise import is_pointwise, is_random_fill
-from tshard.propagation.schemas import Op, decomposition, schema_of
+from tshard.propagation.rules.pointwise import is_pointwise
+from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
 from tshard.tensor import ShardedTensor, mesh_in
 from tshard.value import is_dense
-
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
-
-_TAKE_GAPS = ("addmm", "baddbmm", "bmm", "cat", "mm", "stack")
 
 
 def dispatch(op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -56,7 +60,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     call = _example_call(op, args, kwargs, [held.spec for held in operands])
     with _torch.untraced():
         selection = _plan(call, wanted)
-    if selection is None and (function := _decomposition(call)):
+    if selection is None and (function := useful_decomposition(call)):
         result = function(*args, **kwargs)
         if result is not NotImplemented:
             return result if any(call.schema.returned) else _own(result, call)
@@ -64,7 +68,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     settles = [
         (value, axes)
         for i, value in enumerate(values)
-        if value and (axes := _axes_to_settle(call, i, targets[i]))
+        if value and (axes := axes_to_settle(call, i, targets[i]))
     ]
     if settles:
         settle(settles)
@@ -93,8 +97,7 @@ def _example_call(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> 
 
 def _plan(call: Call, wanted: Spec | None) -> Selection | None:
     """None stands for a decomposition, or else for making every operand whole."""
-    is_whole = all(spec.is_replicated for spec in call.operands) and wanted is None
-    if call.schema.outs or (is_whole and not (call.schema.is_view or is_random_fill(call.op))):
+    if call.schema.outs or runs_as_is(call, wanted):
         return None
     try:
         parts = parts_of(call)
@@ -103,12 +106,6 @@ def _plan(call: Call, wanted: Spec | None) -> Selection | None:
     except (NotImplementedError, InvalidCall):  # If the call is invalid, the op itself says so.
         pass
     return None
-
-
-def _decomposition(call: Call) -> Callable[..., Any] | None:
-    is_random = torch.Tag.nondeterministic_seeded in call.op.tags
-    is_sharded = any(spec.shard_axes for spec in call.operands)
-    return decomposition(call.op) if is_sharded and not (is_random or call.schema.outs) else None
 
 
 def _own(result: Any, call: Call) -> Any:
@@ -151,15 +148,6 @@ def _run_lifted(op: Op, args: Args, kwargs: Kwargs, meshes: Sequence[Mesh]) -> A
     return args[0] if writes and result is wide_args[0] else result
 
 
-def _axes_to_settle(call: Call, operand: int, target: Spec) -> tuple[int, ...]:
-    """Reductions to carry out for every alias, rather than on a copy for this op alone."""
-    source = call.operands[operand]
-    if source is not target and (operand in call.written or call.schema.is_view):
-        return source.partial_axes
-    axes = tuple(axis for axis in source.partial_axes if target.placements[axis] is REPLICATE)
-    return () if len(target.shard_axes) > len(source.shard_axes) else axes
-
-
 def _moved(
     call: Call, operands: list[Held], values: list[Traced | None], targets: Sequence[Spec]
 ) -> list[Held]:
@@ -170,11 +158,9 @@ def _moved(
             results[i] = last[1]
         elif held.spec is not target:
             moving.append(i)
-    # A narrowed view has gaps, and some kernels count on their absence from the whole.
-    takes_gaps = is_pointwise(call.op) or call.schema.name in _TAKE_GAPS
     arrivals = transfer([operands[i] for i in moving], [targets[i] for i in moving])
     for i, held in zip(moving, arrivals, strict=True):
-        if not takes_gaps and is_dense(held.spec):
+        if is_dense(held.spec) and not takes_gaps(call):
             held = held._replace(shard=sizes.fit(held.shard, held.spec))
         results[i] = held
         if (value := values[i]) and operands[i].spec.partial_axes:
@@ -225,23 +211,11 @@ class _Execution:
             if value := values[i]:
                 value.note_write()
         if any(call.schema.returned):
-            given = dict(zip(call.schema.arguments, self.args, strict=False)) | self.kwargs
-            written = [given[name] for name in call.schema.returned if name]
-            return written[0] if len(written) == 1 else tuple(written)
+            return returned_arguments(call, self.args, self.kwargs)
         if self.selection is None:
             return map_leaves(self._wrap_whole, result, Tensor)
-        if result is None:
-            return None
-        tree, viewed = call.result_tree, values[0] if call.schema.is_view else None
-        if isinstance(tree, Spec):
-            return self._wrap(result, 0, viewed)
-        items, index = [], 0
-        for expected, item in zip(tree, result, strict=True):
-            if isinstance(expected, Spec):
-                item = None if item is None else self._wrap(item, index, viewed)
-                index += 1
-            items.append(None if expected is None else item)
-        return items if isinstance(tree, list) else tuple(items)
+        viewed = values[0] if call.schema.is_view else None
+        return wrap_results(call, result, lambda shard, i: self._wrap(shard, i, viewed))
 
     def _wrap_whole(self, tensor: Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_nested:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
-from tshard import _torch, conversions, creation, dispatch, gradients
+from tshard import _torch, conversions, creation, dispatch, gradients, joining
 from tshard.compiling import sizes
 from tshard.compiling import value as traced
 from tshard.compiling.conversions import prepared
@@ -84,8 +84,8 @@ def unflatten(
     held = spec.local_shape(mesh.coordinate)
     for size, own, example, part in zip(whole, shard.shape, spec.shape, held, strict=True):
         # As a product, which lets torch replace the one symbol by a multiple of the other.
-        pair = (own, part) if isinstance(size, int) else (size, own * (example // part))
-        sizes.require_equal(*pair, spec)
+        left, right = (own, part) if isinstance(size, int) else (size, own * (example // part))
+        sizes.require_equal(left, right, spec)
     result = Traced(Held(spec, whole, shard), tuple(strides), is_input=True)
     result.has_eager_mirrors = layout.has_mirrors
     return traced.wrap(result)
@@ -124,7 +124,7 @@ def conform_gradient(gradient: Tensor, layout: Any, kind: Any = None) -> Tensor 
         is_ours = isinstance(gradient, ShardedTensor)
         return gradient.full_tensor() if is_ours and kind is Tensor else None  # type: ignore[attr-defined]
     mesh = _meshes[layout.mesh]
-    moved = conversions._on_mesh(gradient, mesh).redistribute(mesh.device_mesh, layout.placements)
+    moved = conversions.on_mesh(gradient, mesh).redistribute(mesh.device_mesh, layout.placements)
     return unflatten({"_shard": _lend_shard(moved)}, layout, moved.shape, moved.stride())
 
 
@@ -173,7 +173,7 @@ def install() -> None:
 def _eager_entries() -> Iterator[Any]:
     """Where the eager runtime is entered. After a graph break, Dynamo would try to compile it."""
     yield from (flatten, unflatten, _lend_shard, conform_gradient)
-    for module in (conversions, creation, dispatch, gradients):
+    for module in (conversions, creation, dispatch, gradients, joining):
         for item in vars(module).values():
             if getattr(item, "__module__", None) == module.__name__:
                 if isinstance(item, FunctionMeta):

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from tshard import _torch, randomness
 from tshard.compiling import ops, sizes
-from tshard.compiling.dispatch import Args, Kwargs, run
+from tshard.compiling.dispatch import run
 from tshard.compiling.sizes import Untraceable
 from tshard.compiling.transfer import Held
 from tshard.compiling.value import Traced, settled, value_of, wrap
 from tshard.kernels.boxes import extent
 from tshard.local.networks import PickedGradient
+from tshard.operands import Args, Kwargs
 from tshard.propagation.call import leaves
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec

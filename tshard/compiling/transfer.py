@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tshard import collectives
@@ -21,10 +20,10 @@ from tshard.mesh import Mesh
 from tshard.propagation.placements import SUM
 from tshard.propagation.regions import Piece, overlap
 from tshard.propagation.spec import Coordinate, Spec, stride_order
-from tshard.propagation.steps import Collective, Step, can_sum
+from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
 from tshard.tensor import mesh_in
-from tshard.transfer import _NEUTRAL, _is_deterministic
+from tshard.transfer import NEUTRAL, is_deterministic, scatters_natively
 
 
 class Held(NamedTuple):
@@ -170,7 +169,7 @@ def _move_locally(move: _Move) -> Held:
     if part.dtype != target.dtype:
         part = part.to(target.dtype)
     joining = [a for a in target.partial_axes if target.placements[a] is not source.placements[a]]
-    neutral = _NEUTRAL.get(target.placements[joining[0]].reduce_op) if joining else None  # type: ignore[attr-defined]
+    neutral = NEUTRAL.get(target.placements[joining[0]].reduce_op) if joining else None  # type: ignore[attr-defined]
     if neutral is not None:
         is_first = not any(move.here[axis] for axis in joining)
         keeps = part.new_full((), is_first, dtype=torch.bool)
@@ -194,25 +193,15 @@ def _exchange(moves: Sequence[_Move]) -> list[Held]:
             sent = torch.cat([sent, sent.new_zeros(longest - outgoing[0])])
         received = collectives.traced_all_gather(sent, mesh, step.axes)
         return _unpack(moves, received, peers, [longest] * len(peers))
-    if _scatters_natively(step, mesh) and len(set(sizes.hints(outgoing))) == 1:
+    if scatters_natively(step, mesh, sizes.hints(outgoing)) and not is_deterministic():
         received = collectives.traced_reduce_scatter(sent, mesh, step.axes)
         return _unpack(moves, received, [here], outgoing[:1])
     received = collectives.traced_all_to_all(sent, (incoming, outgoing), mesh, step.axes)
     return _unpack(moves, received, peers, incoming)
 
 
-def _scatters_natively(step: Step, mesh: Mesh) -> bool:
-    return (
-        step.collective is Collective.REDUCE_SCATTER
-        and can_sum(step.reduction, step.wire_dtype)
-        and mesh.device_type == "cuda"
-        and "nccl" in dist.get_backend(mesh.group(step.axes))
-        and not _is_deterministic()
-    )
-
-
 def _all_reduce(flat: Tensor, mesh: Mesh, axes: tuple[int, ...]) -> Tensor:
-    if _is_deterministic():
+    if is_deterministic():
         return ops.reduce(stack_of(flat, mesh, axes), "sum", 2.0, flat.dtype)
     return collectives.traced_all_reduce(flat, mesh, axes)
 

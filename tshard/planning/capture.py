@@ -9,15 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
 
 from tshard import events
-from tshard._torch import DispatchMode, pytree
+from tshard._torch import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.graph import Graph, Node, Role, Value
@@ -76,7 +70,7 @@ def capture(
     try:
         with torch.enable_grad(), fakes, recorder:
             captured: Capture = torch.func.functional_call(_Step(model, recorder), state, call)
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+    except DEPENDS_ON_DATA as error:
         raise NotCapturable(
             f"{type(model).__name__} cannot be planned: {error.func} makes its ops or shapes "
             "depend on data. Give shard_module the placements instead, which needs no graph"
