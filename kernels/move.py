@@ -12,6 +12,7 @@ from tshard.kernels.boxes import Box, extent, simplify
 
 KINDS = ("sum", "avg", "max", "min", "product", "norm")
 _COMBINE = {"max": torch.maximum, "min": torch.minimum, "product": torch.mul}
+_WIDE = (torch.float32, torch.float64)
 _NO_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64)  # Torch only stores these.
 
 
@@ -49,16 +50,22 @@ class _Move:
     def _twin(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
         for shape, read_at, read_strides, write_at, write_strides, s, t, parts in self.boxes:
             target = targets[t]
-            target = target.as_strided(shape, write_strides, target.storage_offset() + write_at)
+            if write_at or target.shape != shape or target.stride() != write_strides:
+                target = target.as_strided(shape, write_strides, target.storage_offset() + write_at)
             if s < 0:
                 target.zero_()
                 continue
             source = sources[s]
-            read_at += int(source.storage_offset())
+            read_at += source.storage_offset()  # type: ignore[assignment]
             if len(parts) == 1:
                 value = source.as_strided(shape, read_strides, read_at + parts[0])
             else:
                 views = [source.as_strided(shape, read_strides, read_at + at) for at in parts]
+                if self.kind == "sum" and scale == 1 and source.dtype is target.dtype in _WIDE:
+                    torch.add(views[0], views[1], out=target)  # With no buffer in between.
+                    for view in views[2:]:
+                        target.add_(view)
+                    continue
                 value = _combine(views, self.kind, self.p, target.dtype)
             if scale != 1.0:
                 value = _scaled(value, scale)
@@ -109,7 +116,7 @@ class Copy(_Move):
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         super().__init__(boxes, "copy", 1.0)
-        self.is_identity = _is_identity(self.boxes)
+        self.is_identity = is_identity(self.boxes)
 
 
 class Reduce(_Move):
@@ -132,7 +139,7 @@ class Reduce(_Move):
         super().__init__(boxes, kind, float(p))
 
 
-def _is_identity(boxes: list[Box]) -> bool:
+def is_identity(boxes: list[Box]) -> bool:
     count = end = 0
     for box in boxes:
         if box.source or box.target or box.source_offset != box.target_offset:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tshard.propagation.schemas import Op, schema_of
 
 
 def meta_kernel(op: Op) -> Callable[..., Any]:
+    if op in _PRODUCT_DIMS:
+        return partial(_product, op, _PRODUCT_DIMS[op])
     return _OWN.get(schema_of(op).name, op)
 
 
@@ -24,4 +28,13 @@ def _grouped_mm(
     return left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype)
 
 
+def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> Any:
+    """Torch's is written in Python, and would take a fifth of the time that a plan does."""
+    fits = left.ndim == right.ndim == ndim and left.dtype == right.dtype
+    if not fits or (*left.shape[:-2], left.shape[-1]) != right.shape[:-1]:
+        return op(left, right)
+    return left.new_empty((*left.shape[:-1], right.shape[-1]))
+
+
 _OWN: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm}
+_PRODUCT_DIMS = {torch.ops.aten.mm.default: 2, torch.ops.aten.bmm.default: 3}

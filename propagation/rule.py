@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tshard.propagation.placements import REDUCE_OPS, REPLICATE, SUM, Partial, Placement, Shard
@@ -91,6 +91,7 @@ class Rule:
                 raise ValueError(f"{self}: a factor may appear only once in a tensor")
 
     @classmethod
+    @lru_cache(maxsize=256)
     def einsum(cls, equation: str, linear: bool = False, reduction: Partial = SUM) -> Rule:
         """A rule from notation such as `mk,kn->mn`; `_` is a dim that cannot be sharded.
 
@@ -125,6 +126,15 @@ class Rule:
 
     def shard(self, factor: str, groups: int = 1, unit: int = 1) -> Choice:
         """Shard a factor, with `groups` and `unit` counted within that factor."""
+        if (cut := (factor, groups, unit)) not in self._choices:
+            self._choices[cut] = self._shard(*cut)
+        return self._choices[cut]
+
+    @cached_property
+    def _choices(self) -> dict[tuple[str, int, int], Choice]:
+        return {}
+
+    def _shard(self, factor: str, groups: int, unit: int) -> Choice:
         shards = [
             Shard(place.dim, place.outer * groups, place.inner * unit)
             if (place := places.get(factor))

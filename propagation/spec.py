@@ -57,6 +57,7 @@ class Spec:
     shard_axes: tuple[int, ...]
     partial_axes: tuple[int, ...]
     largest_shard: Shape  # The first rank's.
+    is_even: bool  # All shards have that shape.
     ownership: tuple[Any, ...]  # Per axis; equal keys mean that the axis deals out indices alike.
 
     def __new__(
@@ -119,13 +120,11 @@ class Spec:
 
     def spans(self, dim: int, coordinate: Coordinate) -> Spans:
         """The range of each factor of `dim` that the rank at `coordinate` holds."""
-        counts = self.mesh.shape
-        return tuple(
-            (size, *chunk(size, [counts[a] for a in axes], [coordinate[a] for a in axes]))
-            for size, axes in self.factors[dim]
-        )
+        return _spans(self.factors[dim], self.mesh.shape, coordinate)
 
     def local_shape(self, coordinate: Coordinate) -> Shape:
+        if self.is_even:
+            return self.largest_shard
         shape = list(self.shape)
         for dim in {self.placements[axis].dim for axis in self.shard_axes}:  # type: ignore[attr-defined]
             shape[dim] = math.prod([length for _, _, length in self.spans(dim, coordinate)])
@@ -145,6 +144,14 @@ class Spec:
 
 
 @lru_cache(maxsize=4096)
+def _spans(factors: tuple[Factor, ...], counts: Shape, coordinate: Coordinate) -> Spans:
+    return tuple(
+        (size, *chunk(size, [counts[a] for a in axes], [coordinate[a] for a in axes]))
+        for size, axes in factors
+    )
+
+
+@lru_cache(maxsize=4096)
 def _build(
     mesh: Topology,
     shape: Shape,
@@ -155,14 +162,13 @@ def _build(
     merged_axes: tuple[int, ...] = (),
 ) -> Spec:
     cuts, partial_axes = _sort_placements(mesh, shape, placements, dtype)
-    factors: list[tuple[Factor, ...]] = [(Factor(size),) for size in shape]
+    factors = list(map(_uncut, shape))
     simplest, largest = list(placements), list(shape)
     ownership: list[Any] = [None] * mesh.ndim
     for dim, dim_cuts in cuts.items():
-        factors[dim] = factorise(shape[dim], dim_cuts, mesh.shape)
-        for axis, shard in shards_of(dim, factors[dim]).items():
-            simplest[axis] = shard
-        largest[dim] = _deal(dim, factors[dim], mesh.shape, ownership)
+        factors[dim], largest[dim], by_axis = _cut(dim, shape[dim], mesh.shape, *dim_cuts.items())
+        for axis, shard, key in by_axis:
+            simplest[axis], ownership[axis] = shard, key
     fields = {
         "mesh": mesh,
         "shape": shape,
@@ -176,17 +182,38 @@ def _build(
     spec = _interned.get(key)
     if spec is None:
         spec = _interned[key] = object.__new__(Spec)
+        numel = math.prod(shape)
+        shard_axes = tuple([axis for axis, key in enumerate(ownership) if key])
         spec.__dict__.update(
             fields,
             ndim=len(shape),
-            numel=math.prod(shape),
+            numel=numel,
             factors=tuple(factors),
-            shard_axes=tuple([axis for axis, key in enumerate(ownership) if key]),
+            shard_axes=shard_axes,
+            is_even=0 < numel == math.prod(largest) * mesh.count(shard_axes),
             partial_axes=partial_axes,
             largest_shard=tuple(largest),
             ownership=tuple(ownership),
         )
     return spec
+
+
+# Specs of a new shape share most of their dims with old ones, so each dim is cached by itself.
+
+
+@lru_cache(maxsize=4096)
+def _uncut(size: int) -> tuple[Factor, ...]:
+    return (Factor(size),)
+
+
+@lru_cache(maxsize=4096)
+def _cut(
+    dim: int, size: int, counts: Shape, *cuts: tuple[int, Shard]
+) -> tuple[tuple[Factor, ...], int, list[tuple[int, Shard, Any]]]:
+    """A dim's factors, the first rank's length, and each axis's simplest shard and ownership."""
+    factors, ownership = factorise(size, dict(cuts), counts), [None] * len(counts)
+    largest = _deal(dim, factors, counts, ownership)
+    return factors, largest, [(a, s, ownership[a]) for a, s in shards_of(dim, factors).items()]
 
 
 def _sort_placements(

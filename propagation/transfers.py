@@ -44,9 +44,8 @@ class Batch(NamedTuple):
 
 
 def is_reachable(source: Spec, target: Spec) -> bool:
-    return (source.mesh is target.mesh and source.shape == target.shape) and not any(
-        source.ownership[axis] for axis in target.partial_axes
-    )
+    is_alike = source.mesh is target.mesh and source.shape == target.shape
+    return is_alike and not (target.partial_axes and detour(source, target))
 
 
 def detour(source: Spec, target: Spec) -> Spec | None:
@@ -176,6 +175,8 @@ def _kind(member: int, step: Step) -> Any:
 def joint_cost(moves: Sequence[tuple[Spec, Spec]]) -> float:
     """Seconds for several transfers that share their collectives."""
     moves = [(source, target) for source, target in moves if source is not target]
+    if len(moves) == 1:
+        return transfer_cost(*moves[0])
     if not all(is_reachable(source, target) for source, target in moves):
         return math.inf
     return math.fsum(batch.cost for batch in plan_batches(moves))

@@ -21,12 +21,8 @@ from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec, dense_strides, stride_order
 from tshard.propagation.transfers import detour
 from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
-from tshard.transfer import in_order, move, transfer_of
+from tshard.transfer import Transfer, in_order, transfer_of
 from tshard.value import Value, settled
-
-
-def _tracks(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 @lru_cache(maxsize=1024)
@@ -43,29 +39,32 @@ def redistribute(
     dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
 ) -> ShardedTensor:
-    spec = tensor._value.spec
-    mesh = mesh_in(spec)
+    spec: Any = tensor._value.spec
+    mesh = spec.mesh
     if device_mesh is not None and device_mesh is not mesh.device_mesh:
         mesh = mesh_of(device_mesh)
-        if mesh_in(spec).axes_within(mesh) is None:
-            raise ValueError(
-                f"redistribute cannot move {spec} from a {spec.mesh} to an unrelated {mesh}; "
-                "call full_tensor() and distribute that"
-            )
-    target = make_spec(
-        "redistribute",
-        mesh,
-        spec.shape,
-        as_placements(placements, mesh),
-        dtype or spec.dtype,
-        spec.strides,
-        spec.is_parameter,
-    )
+    target = target_of(spec, mesh, as_placements(placements, mesh), dtype)
     if checking.enabled:
         checking.before(f"redistribute to {target}", [tensor], mesh)
-    if _tracks(tensor):
+    if tensor.requires_grad and torch.is_grad_enabled():
         return _Redistribute.apply(tensor, target, async_op, backward_dtype)  # type: ignore[no-any-return, no-untyped-call]
     return wrap(moved(tensor._value, target, async_op))
+
+
+@lru_cache(maxsize=1024)
+def target_of(
+    spec: Spec, mesh: Mesh, placements: tuple[Placement, ...], dtype: torch.dtype | None
+) -> Spec:
+    """What `redistribute` makes of a spec."""
+    if mesh_in(spec).axes_within(mesh) is None:
+        raise ValueError(
+            f"redistribute cannot move {spec} from a {spec.mesh} to an unrelated {mesh}; "
+            "call full_tensor() and distribute that"
+        )
+    dtype, strides = dtype or spec.dtype, spec.strides
+    return make_spec(
+        "redistribute", mesh, spec.shape, placements, dtype, strides, spec.is_parameter
+    )
 
 
 def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
@@ -75,16 +74,24 @@ def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
     if value.spec.mesh is not target.mesh:
         value = lifted(value, mesh_in(target))
     spec, local = value.spec, value.local
-    if spec.placements == target.placements and spec.dtype == target.dtype:
+    if spec.placements == target.placements and spec.dtype is target.dtype:
         return value
     events.cause = "redistribute"
-    target, is_copy = packed(target), False
-    if target.partial_axes and (whole := detour(spec, target)):
-        spec, local, is_copy = whole, move(local, spec, whole), True
-    transfer = transfer_of((spec, target))
-    if async_op and not is_copy:
+    target, before, transfer = _route(spec, target)
+    if before:
+        return Value(target, transfer(before([local]), donate=True)[0])
+    if async_op:
         return Value.later(target, local, transfer.start(local))
-    return Value(target, transfer([local], donate=is_copy)[0])
+    return Value(target, transfer([local])[0])
+
+
+@lru_cache(maxsize=1024)
+def _route(source: Spec, target: Spec) -> tuple[Spec, Transfer | None, Transfer]:
+    """The copy's spec, the transfer to a detour if it needs one, and the transfer from there."""
+    target = packed(target)
+    whole = detour(source, target)
+    before = transfer_of((source, whole)) if whole else None
+    return target, before, transfer_of((whole or source, target))
 
 
 def lifted(value: Value, mesh: Mesh, to_write: bool = False) -> Value:
@@ -102,15 +109,14 @@ def lifted(value: Value, mesh: Mesh, to_write: bool = False) -> Value:
 
 def fit(local: Tensor, spec: Spec) -> Tensor:
     """A shard with the strides that its spec promises."""
-    here = mesh_in(spec).coordinate
-    if here is None:
-        return local.new_empty(0)
-    return in_order(local, *_geometry(spec, here), spec.dtype)
+    geometry = _geometry(spec)
+    return in_order(local, *geometry) if geometry else local.new_empty(0)
 
 
 @lru_cache(maxsize=1024)
-def _geometry(spec: Spec, coordinate: tuple[int, ...]) -> tuple[Shape, Shape]:
-    return spec.local_shape(coordinate), spec.local_strides(coordinate)
+def _geometry(spec: Spec) -> tuple[Shape, Shape, torch.dtype] | None:
+    here = mesh_in(spec).coordinate
+    return None if here is None else (spec.local_shape(here), spec.local_strides(here), spec.dtype)
 
 
 def laid_out_like(whole: Tensor, like: Spec) -> ShardedTensor:
@@ -175,7 +181,7 @@ class _Redistribute(Function):
 
 
 def to_local(tensor: ShardedTensor, grad_placements: Any = None) -> Tensor:
-    if _tracks(tensor):
+    if tensor.requires_grad and torch.is_grad_enabled():
         return _ToLocal.apply(tensor, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
     return _lend(tensor._value)
 
@@ -237,7 +243,7 @@ class _FromLocal(Function):
 
 
 def join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
-    if _tracks(local):
+    if local.requires_grad and torch.is_grad_enabled():
         return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
     value = Value(spec, fit(local.detach(), spec))
     value.exposed = True

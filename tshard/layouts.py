@@ -20,7 +20,10 @@ def as_placements(placements: Any, mesh: Topology) -> tuple[Placement, ...]:
         return (REPLICATE,) * mesh.ndim
     if not isinstance(placements, (list, tuple)):
         placements = [placements]
-    return tuple([p if isinstance(p, Placement) else _from_torch(p) for p in placements])
+    for placement in placements:
+        if not isinstance(placement, Placement):
+            return tuple(p if isinstance(p, Placement) else _from_torch(p) for p in placements)
+    return tuple(placements)
 
 
 def _from_torch(placement: Any) -> Placement:

@@ -84,23 +84,21 @@ class Exchange:
         self.steps, self.mesh, self.axes, self.kind = steps, mesh, first.axes, first.collective
         self.wire_dtype, self.dtype, self.scale = first.wire_dtype, first.target.dtype, first.scale
         self.wire = wire = Wire(steps, coordinate)
-        self.shapes = [step.target.local_shape(coordinate) for step in steps]
+        shapes = [step.target.local_shape(coordinate) for step in steps]
+        self.geometry = list(zip(shapes, wire.target_strides, strict=True))
         self.send_size, self.receive_size = sum(wire.send_counts), sum(wire.receive_counts)
         self._pack, self._unpack = lru_cache(4)(wire.pack), lru_cache(2)(wire.unpack)
+        self._sums = self.kind is Collective.ALL_REDUCE
+        self._gathers = self.kind is Collective.ALL_GATHER
         self.scatters_natively = scatters_natively(first, mesh, wire.send_counts)
 
     def start(
         self, sources: Sequence[Tensor], may_read: bool = True, may_write: bool = False
     ) -> Callable[[], list[Tensor]]:
         """Pack and start the collective. The flags let it use a source as its buffer."""
-        pack, first = self._pack(tuple([source.stride() for source in sources])), sources[0]
-        may_use = may_write if self.kind is Collective.ALL_REDUCE else may_read
-        if (
-            may_use
-            and pack.is_identity
-            and first.dtype == self.wire_dtype
-            and not self.wire.is_padded
-        ):
+        pack, first = self._pack(tuple(map(Tensor.stride, sources))), sources[0]
+        may_use = (may_write if self._sums else may_read) and not self.wire.is_padded
+        if may_use and pack.is_identity and first.dtype is self.wire_dtype:
             sent = first.as_strided((self.send_size,), (1,))
         else:
             sent = first.new_empty(self.send_size, dtype=self.wire_dtype)
@@ -112,7 +110,7 @@ class Exchange:
         if _torch.profiler._is_profiler_enabled and not is_named:
             return events.in_profiler(self.steps, partial(self.send, sent, True))
         where, reduced = (self.mesh, self.axes, self.steps), False
-        if self.kind is Collective.ALL_REDUCE:
+        if self._sums:
             received, reduced = sent, True
             if is_deterministic():
                 work = _sum_in_rank_order(sent, *where)
@@ -121,7 +119,7 @@ class Exchange:
         elif self.scatters_natively and not is_deterministic():
             received, reduced = sent.new_empty(self.wire.receive_counts[0]), True
             work = collectives.reduce_scatter(received, sent, *where)
-        elif self.kind is Collective.ALL_GATHER:
+        elif self._gathers:
             received = sent.new_empty(self.receive_size)
             work = collectives.all_gather(received, sent, *where)
         else:
@@ -135,16 +133,16 @@ class Exchange:
     ) -> list[Tensor]:
         work.wait()  # `sent` had to live until now.
         unpack, offsets = self._unpack(reduced)
-        geometry = zip(self.shapes, self.wire.target_strides, strict=True)
+        targets = []
         if offsets is not None and self.wire_dtype == self.dtype:
             if self.scale != 1:
                 received.mul_(self.scale)
             start = received.storage_offset()
-            return [
-                received.as_strided(shape, strides, start + offset)
-                for (shape, strides), offset in zip(geometry, offsets, strict=True)
-            ]
-        targets = [received.new_empty_strided(*each, dtype=self.dtype) for each in geometry]
+            for index, (shape, strides) in enumerate(self.geometry):
+                targets.append(received.as_strided(shape, strides, start + offsets[index]))
+            return targets
+        for shape, strides in self.geometry:
+            targets.append(received.new_empty_strided(shape, strides, dtype=self.dtype))
         unpack([received], targets, self.scale)
         return targets
 
@@ -179,11 +177,17 @@ class Transfer:
                     self.stages.append((members, Exchange(steps, mesh, mesh.coordinate)))
                 else:
                     self.stages.append((members, LocalMove(steps[0], mesh.coordinate)))
+        self._only: Exchange | None = None  # The usual case, which needs no bookkeeping.
+        if len(self.stages) == 1 and len(self.stages[0][0]) == len(moves):
+            stage = self.stages[0][1]
+            self._only = stage if isinstance(stage, Exchange) else None
 
     def __call__(
         self, shards: Sequence[Tensor], borrow: bool = False, donate: bool = False
     ) -> list[Tensor]:
         """With `borrow` a result may be a view of its source. With `donate` it may overwrite it."""
+        if self._only is not None:
+            return self._only.start(shards, True, donate)()
         if self.is_outside:
             return [shards[0].new_empty(0, dtype=target.dtype) for _, target in self.moves]
         return self._run(self.stages, list(shards), borrow, donate)

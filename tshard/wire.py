@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tshard.kernels.boxes import Box
-from tshard.kernels.move import Copy, Reduce
+from tshard.kernels.move import Copy, Reduce, is_identity
 from tshard.propagation.regions import Block, count_elements, overlap
 from tshard.propagation.spec import Coordinate, Shape, dense_strides, stride_order
 from tshard.propagation.steps import Collective, Step
@@ -188,15 +188,14 @@ class Wire:
         reduction = self.steps[0].reduction
         if reduction and not already_reduced:
             return Reduce(boxes, reduction.reduce_op, reduction.p or 2.0), None
+        copy = Copy(boxes)
         by_tensor: list[list[Box]] = [[] for _ in self.steps]
-        for box in boxes:
+        for box in copy.boxes:
             by_tensor[box.target].append(box)
         offsets = [min((box.source_offset for box in own), default=0) for own in by_tensor]
         is_ready = all(
-            Copy(
-                [box._replace(source_offset=box.source_offset - offset, target=0) for box in own]
-            ).is_identity
+            is_identity([b._replace(source_offset=b.source_offset - offset, target=0) for b in own])
             for own, offset in zip(by_tensor, offsets, strict=True)
             if own
         )
-        return Copy(boxes), offsets if is_ready else None
+        return copy, offsets if is_ready else None

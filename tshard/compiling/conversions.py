@@ -14,7 +14,7 @@ from tshard.compiling import sizes
 from tshard.compiling.sizes import Sizes, Untraceable
 from tshard.compiling.transfer import Held, copy_of, move
 from tshard.compiling.value import Traced, value_of, whole, wrap
-from tshard.conversions import gradient_layout, gradient_spec, packed, terms_averaged
+from tshard.conversions import gradient_layout, gradient_spec, packed, target_of, terms_averaged
 from tshard.layouts import as_placements, make_spec
 from tshard.mesh import Mesh, mesh_of
 from tshard.propagation.spec import Spec
@@ -57,15 +57,7 @@ def redistribute(
     """The compiler decides when to wait, so `async_op` changes nothing."""
     spec = value_of(tensor).spec
     mesh = mesh_in(spec) if device_mesh is None else _mesh_of(device_mesh)
-    if mesh_in(spec).axes_within(mesh) is None:
-        raise ValueError(
-            f"redistribute cannot move {spec} from a {spec.mesh} to an unrelated {mesh}; "
-            "call full_tensor() and distribute that"
-        )
-    layout, dtype = as_placements(placements, mesh), dtype or spec.dtype
-    target = make_spec(
-        "redistribute", mesh, spec.shape, layout, dtype, spec.strides, spec.is_parameter
-    )
+    target = target_of(spec, mesh, as_placements(placements, mesh), dtype)
     return _Redistribute.apply(tensor, target, backward_dtype)  # type: ignore[no-any-return, no-untyped-call]
 
 

@@ -69,8 +69,9 @@ class Site:
     def is_empty(self) -> bool:
         """Whether this rank holds none of some factor that is sharded."""
         return any(
-            0 in (self.shape(spec)[dim] for dim in range(spec.ndim) if spec.axes_of(dim))
+            size == 0 and spec.axes_of(dim)
             for spec in (*self.strategy.input_specs, *self.strategy.output_specs)
+            for dim, size in enumerate(self.shape(spec))
         )
 
     def with_arguments(self, **changes: Any) -> Function:
