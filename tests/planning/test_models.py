@@ -1,7 +1,11 @@
 """Unmodified transformers models, with no annotations."""
 
+import copy
+import warnings
+
 import pytest
 import torch
+import transformers
 
 import tshard
 from tests.planning import zoo
@@ -77,6 +81,28 @@ def test_no_plan_is_needed(mesh, name):
     assert held < 0.6 * reference.num_parameters()
     assert one_step(model, inputs)[0] <= 2 * (2 + 2) + 5
     assert_close(train(model, inputs), train(reference, inputs))
+
+
+@pytest.mark.distributed(2)
+def test_a_mixture_of_experts_in_float32_needs_no_plan(mesh):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 50}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=4)
+    reference, ids = transformers.MixtralForCausalLM(config), torch.randint(50, (2, 5))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "shard_module found no plan")
+        model = tshard.shard_module(copy.deepcopy(reference), mesh)
+    inputs = {"input_ids": ids, "labels": ids}
+    assert_close(train(model, inputs), train(reference, inputs))
+
+
+@pytest.mark.distributed(2)
+def test_a_model_that_needs_unknown_inputs_is_sharded_by_rows(mesh):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
+    with pytest.warns(UserWarning, match="found no plan.*make_plan"):
+        tshard.shard_module(model, mesh)
+    assert model.text_projection.weight.placements == (Shard(0),)
 
 
 @pytest.mark.distributed(2)

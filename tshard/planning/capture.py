@@ -17,6 +17,7 @@ from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.graph import Graph, Node, Role, Value
 from tshard.propagation.graph.sharing import build_graph
 from tshard.propagation.graph.tape import Cell, Tape
+from tshard.propagation.meta import meta_kernel
 from tshard.propagation.registry import find_rule
 from tshard.propagation.schemas import Op, composite_kernel, decomposition, schema_of
 from tshard.propagation.spec import Spec, dense_strides
@@ -209,7 +210,7 @@ class _Recorder(DispatchMode):
                 if (result := rewrite(*args, **kwargs)) is not NotImplemented:
                     return result
         cell_args, cell_kwargs = map_leaves(self.cell, (args, kwargs), Tensor)
-        result = op(*args, **kwargs)
+        result = meta_kernel(op)(*args, **kwargs)
         tensors = list(leaves(result, Tensor))
         if tensors or schema_of(op).written:
             made = self.tape.record(

@@ -73,7 +73,13 @@ def default_layouts(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
 
 def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Plan:
     with progress("capturing the model") as report:
-        captured = capture(model, mesh, (), inputs, mesh.device)
+        try:
+            captured = capture(model, mesh, (), inputs, mesh.device)
+        except Exception as error:  # The inputs are a guess; CLIP, for one, needs more.
+            raise NotCapturable(
+                f"shard_module found no plan for a {type(model).__name__} called with "
+                f"{list(inputs)} ({error}); try tshard.make_plan with your own inputs"
+            ) from error
         layouts = {n.name: (REPLICATE,) * mesh.ndim for n in captured.graph.with_role(Role.INPUT)}
         whole = solve(captured, layouts, None, 2, None, report).peak_memory or 0
         trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
