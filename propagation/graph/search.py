@@ -24,6 +24,7 @@ BEST_PER_AXIS = "optimal along each mesh axis"
 TIMED_OUT = "the best found before the time limit"
 
 _MOST_JOINT_PAIRS = 60_000
+_MOST_EXACT_MEMORY_PAIRS = 10_000
 _PEAKS_PER_ROUND = 3
 _PROGRESS = 0.999  # A round that leaves more of the time than this calls for no further one.
 
@@ -58,12 +59,14 @@ class Search:
         self._space, self._report = space, report
         self._deadline, self._timed_out = time.monotonic() + time_limit, False
         self._axes = axes = tuple(a for a, size in enumerate(space.graph.mesh.shape) if size > 1)
-        self._is_joint = len(axes) < 2 or space.count_pairs() <= _MOST_JOINT_PAIRS
+        pairs = space.count_pairs()
+        self._is_joint = len(axes) < 2 or pairs <= _MOST_JOINT_PAIRS
         self._rounds: list[Groups] = [tuple((axis,) for axis in axes)]
         if not self._is_joint:
             self._rounds = [((axis,),) for axis in reversed(axes)]
             self._rounds += [(axes[first:],) for first in range(len(axes) - 1)]
-        self._memory_gap = 0 if self._is_joint else 0.005  # The last bytes take the longest.
+        # The last bytes take the longest.
+        self._memory_gap = 0 if pairs <= _MOST_EXACT_MEMORY_PAIRS else 0.005
         self._start = self._judge(space.completed())
         # Memory is limited only at positions that have been peaks, which keeps the program small.
         self._peaks: set[int] = set()
