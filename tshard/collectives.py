@@ -7,8 +7,10 @@ Each function starts a collective among the ranks along `axes`. On meta tensors 
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import pickle
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -39,6 +41,10 @@ class _Done:
 
 
 DONE = _Done()
+
+# A gloo thread needs the GIL to let go of its last buffers, and aborts the process if Python has
+# begun to shut down by then. Nothing can wait for that thread, so leave the GIL free for a moment.
+atexit.register(time.sleep, 0.05)
 
 
 def all_reduce(buffer: Tensor, mesh: Mesh, axes: Axes, steps: tuple[Step, ...] = ()) -> Work:
