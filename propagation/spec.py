@@ -201,12 +201,12 @@ def _build(
 # Specs of a new shape share most of their dims with old ones, so each dim is cached by itself.
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _uncut(size: int) -> tuple[Factor, ...]:
     return (Factor(size),)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _cut(
     dim: int, size: int, counts: Shape, *cuts: tuple[int, Shard]
 ) -> tuple[tuple[Factor, ...], int, list[tuple[int, Shard, Any]]]:

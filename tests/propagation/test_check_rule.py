@@ -62,7 +62,7 @@ def test_a_right_rule_passes_with_no_process_group():
     assert {Replicate(), Shard(0), Shard(1), Shard(1, groups=2), Shard(1, unit=2)} <= seen
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 12, 64])
+@pytest.mark.parametrize("size", [1, 2, 7, 12, 18, 64])
 def test_the_default_meshes_give_uneven_and_empty_shards(size):
     specs = [s.input_specs[0] for s in check_rule(aten.relu.default, (randn(size),))]
     lengths = [
@@ -71,7 +71,8 @@ def test_the_default_meshes_give_uneven_and_empty_shards(size):
         if spec.placements == (Shard(0),)
     ]
     assert any(0 in own for own in lengths)
-    assert size < 3 or any(len(own - {0}) > 1 for own in lengths)
+    can_be_uneven = any(len({len(c) for c in randn(size).chunk(n)}) > 1 for n in range(1, size))
+    assert any(len(own - {0}) > 1 for own in lengths) == can_be_uneven
 
 
 def test_arguments_and_generator_are_left_alone():
