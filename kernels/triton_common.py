@@ -61,13 +61,21 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def _booleans(mask):
+    """The interpreter makes integers of a broadcast scalar comparison, and 3.9 rejects them."""
+    if INTERPRETED:
+        mask = mask != 0
+    return mask
+
+
+@triton.jit
 def load(pointers, mask, other=0.0):
-    return tl.where(mask, widen(tl.load(pointers, mask)), other)
+    return tl.where(mask, widen(tl.load(pointers, _booleans(mask))), other)
 
 
 @triton.jit
 def store(pointers, x, mask):
-    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), _booleans(mask))
 
 
 @triton.jit

@@ -83,8 +83,8 @@ def normalize(
     if bias is not None:
         values += load(bias + columns, is_column)
     store(out + at(rows, columns, shape, strides[1], TILE), values, is_row & is_column)
-    tl.store(means + rows, mean, is_row & (program() % groups == 0))
-    tl.store(rstds + rows, rstd, is_row & (program() % groups == 0))
+    store(means + rows, mean, is_row & (program() % groups == 0))
+    store(rstds + rows, rstd, is_row & (program() % groups == 0))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -374,12 +375,17 @@ def keep_from_dynamo(function: Callable[..., Any]) -> None:
 
 def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequence[str]) -> None:
     """Let graphs hold instances of an interned class."""
-    from torch._library.opaque_object import MemberType, register_opaque_type
-
+    registry = importlib.import_module("torch._library.opaque_object")
+    options = {"members": dict.fromkeys(members, registry.MemberType.USE_REAL)}
     kind.__fx_repr__ = as_code
     # Torch insists on an `__eq__`. The default one is right for interned objects, and quicker.
     kind.__eq__ = lambda one, other: one is other
-    register_opaque_type(kind, typ="value", members=dict.fromkeys(members, MemberType.USE_REAL))
+    if hasattr(registry, "register_custom_class"):
+        registry.register_custom_class(kind, typ="constant", **options)
+    else:
+        # Torch 2.11 asks for a metaclass that slows `isinstance`, and that constants do not need.
+        with mock.patch.object(registry, "OpaqueBaseMeta", type):
+            registry.register_opaque_type(kind, typ="value", **options)
     del kind.__eq__
 
 

@@ -23,6 +23,7 @@ GPU_ATTENTION = [f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "effici
 NO_CPU_KERNEL = {
     *GPU_ATTENTION,
     *(name + "_backward" for name in GPU_ATTENTION),
+    "_fused_rms_norm",  # CUDA builds have a kernel; test_call_sites.py runs both.
     "_fused_rms_norm_backward",
     "max_pool2d_backward",
 }
