@@ -36,5 +36,15 @@ def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> Any:
     return left.new_empty((*left.shape[:-1], right.shape[-1]))
 
 
-_OWN: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm}
+def _cpu_attention(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch 2.11's gives float32 statistics even for float64."""
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    result, statistics = op(query, *args, **kwargs)
+    return result, statistics.to(torch.promote_types(query.dtype, torch.float32))
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,
+    "_scaled_dot_product_flash_attention_for_cpu": _cpu_attention,
+}
 _PRODUCT_DIMS = {torch.ops.aten.mm.default: 2, torch.ops.aten.bmm.default: 3}

@@ -259,6 +259,8 @@ def split_factor(placement: Any) -> int | None:
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PHASE = "partitioner_tag"
+# In torch 2.11 a DeviceMesh cannot be an argument of a node.
+GRAPHS_HOLD_MESHES = hasattr(torch.distributed.device_mesh, "_register_distributed_opaque_types")
 assert_later = torch._assert_async
 
 
@@ -390,7 +392,8 @@ def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequenc
 
 
 def allow_meshes_in_graphs() -> None:
-    getattr(torch.distributed.device_mesh, "_register_distributed_opaque_types", lambda: None)()
+    if GRAPHS_HOLD_MESHES:
+        torch.distributed.device_mesh._register_distributed_opaque_types()
 
 
 class HiddenFromModuleTo:

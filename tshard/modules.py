@@ -231,7 +231,10 @@ def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
             )
         if not isinstance(tensor, ShardedTensor):
             tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)
-        if tensor.placements != layout or tensor.device_mesh != mesh.device_mesh:
+        # Placements are interned, and Dynamo in torch 2.11 cannot compare them with `!=`.
+        if tensor.device_mesh != mesh.device_mesh or any(
+            own is not pinned for own, pinned in zip(tensor.placements, layout, strict=True)
+        ):
             items[key] = tensor.redistribute(mesh.device_mesh, layout)
     return items
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,6 +23,17 @@ from tshard.propagation.transfers import detour
 from tshard.tensor import ShardedTensor, mesh_in
 
 _ready: set[Mesh] = set()
+named_meshes: dict[str, Mesh] = {}
+
+
+@cache
+def name_of(mesh: Mesh) -> str:
+    """Graphs hold this rank's coordinate and the names of its groups."""
+    members = mesh.coordinate is not None
+    groups = [mesh.device_mesh.get_group(axis).group_name for axis in mesh.axes if members]
+    name = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, mesh.coordinate, groups))
+    named_meshes[name] = mesh
+    return name
 
 
 def prepared(mesh: Mesh) -> Mesh:
@@ -145,10 +157,17 @@ class _FromLocal(Function):
         return local if count == 1 else local / count, None, None, None
 
 
-def from_local(*args: Any) -> ShardedTensor:
+def from_local(local: Tensor, device_mesh: Any, *args: Any) -> ShardedTensor:
     """Dynamo steps through this, and puts a single call in its graph."""
     _allow_in_graph()
-    return _from_local(*args)
+    if not _torch.GRAPHS_HOLD_MESHES:
+        device_mesh = _name_for_graph(device_mesh)
+    return _from_local(local, device_mesh, *args)
+
+
+@_torch.run_while_tracing
+def _name_for_graph(device_mesh: Any) -> str:
+    return name_of(_mesh_of(device_mesh))
 
 
 @_torch.run_while_tracing
@@ -166,6 +185,8 @@ def _from_local(
     stride: Any,
     grad_placements: Any,
 ) -> ShardedTensor:
+    if isinstance(device_mesh, str):
+        device_mesh = named_meshes[device_mesh].device_mesh
     if isinstance(local, ShardedTensor) or not _torch.is_traced(local):
         return joining.from_local(
             local, device_mesh, placements, run_check, shape, stride, grad_placements

@@ -16,10 +16,9 @@ from torch.autograd.function import FunctionMeta
 from tshard import _torch, conversions, creation, dispatch, gradients, joining
 from tshard.compiling import sizes
 from tshard.compiling import value as traced
-from tshard.compiling.conversions import prepared
+from tshard.compiling.conversions import name_of, named_meshes, prepared
 from tshard.compiling.transfer import Held
 from tshard.compiling.value import Traced
-from tshard.mesh import Mesh
 from tshard.propagation import registry
 from tshard.propagation.placements import Partial, Placement, Replicate, Shard
 from tshard.propagation.spec import Spec
@@ -27,7 +26,6 @@ from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
 from tshard.value import Value
 
 _INNER = ["_shard"]
-_meshes: dict[str, Mesh] = {}
 
 
 class Layout(NamedTuple):
@@ -39,19 +37,9 @@ class Layout(NamedTuple):
     has_mirrors: bool = False  # A graph could not pass a write on to them.
 
 
-@cache
-def _name(mesh: Mesh) -> str:
-    """Graphs hold this rank's coordinate and the names of its groups."""
-    members = mesh.coordinate is not None
-    groups = [mesh.device_mesh.get_group(axis).group_name for axis in mesh.axes if members]
-    name = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, mesh.coordinate, groups))
-    _meshes[name] = mesh
-    return name
-
-
 @lru_cache(maxsize=4096)
 def _layout(spec: Spec, has_mirrors: bool) -> Layout:
-    return Layout(_name(mesh_in(spec)), spec.placements, spec.is_parameter, has_mirrors)
+    return Layout(name_of(mesh_in(spec)), spec.placements, spec.is_parameter, has_mirrors)
 
 
 def flatten(tensor: ShardedTensor) -> tuple[list[str], Layout]:
@@ -71,7 +59,7 @@ def flatten(tensor: ShardedTensor) -> tuple[list[str], Layout]:
 def unflatten(
     inner: dict[str, Tensor], layout: Layout, shape: Sequence[Any], strides: Sequence[Any]
 ) -> ShardedTensor:
-    shard, mesh = inner["_shard"], _meshes[layout.mesh]
+    shard, mesh = inner["_shard"], named_meshes[layout.mesh]
     if type(shard) is Tensor or not _torch.is_traced(shard):
         spec = Spec(mesh, shape, layout.placements, shard.dtype, strides, layout.is_parameter)
         value = Value(spec, shard)
@@ -114,7 +102,7 @@ def _replace_shard(tensor: ShardedTensor, shard: Tensor) -> None:
 def guess_gradient(output: ShardedTensor) -> ShardedTensor:
     """Backward is traced for gradients laid out as their outputs are, but never pending."""
     spec = spec_of(output)
-    layout = Layout(_name(mesh_in(spec)), spec.replicated(spec.partial_axes).placements, False)
+    layout = Layout(name_of(mesh_in(spec)), spec.replicated(spec.partial_axes).placements, False)
     return unflatten({"_shard": _lend_shard(output)}, layout, output.shape, output.stride())
 
 
@@ -123,7 +111,7 @@ def conform_gradient(gradient: Tensor, layout: Any, kind: Any = None) -> Tensor 
     if not isinstance(layout, Layout):
         is_ours = isinstance(gradient, ShardedTensor)
         return gradient.full_tensor() if is_ours and kind is Tensor else None  # type: ignore[attr-defined]
-    mesh = _meshes[layout.mesh]
+    mesh = named_meshes[layout.mesh]
     moved = conversions.on_mesh(gradient, mesh).redistribute(mesh.device_mesh, layout.placements)
     return unflatten({"_shard": _lend_shard(moved)}, layout, moved.shape, moved.stride())
 
