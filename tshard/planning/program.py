@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from tshard import _torch, events, local
+from tshard.conversions import fit
 from tshard.mesh import Mesh
+from tshard.operands import takes_gaps
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.costs import route
 from tshard.propagation.graph.graph import Graph, Node, Role, Value
@@ -17,6 +19,7 @@ from tshard.propagation.propagate import Selection
 from tshard.propagation.spec import Spec
 from tshard.propagation.strategies import OpStrategy, Strategy
 from tshard.transfer import in_order, transfer_of
+from tshard.value import is_dense
 
 Registers = list[Any]  # This rank's shard of each value, while that is needed.
 Instruction = Callable[[Registers], None]
@@ -87,8 +90,12 @@ class Program:
 
             return reshard
 
-        moves = route(source, target)
-        return [*map(reshard_by, moves)] or [Tensor.clone] * (needs_own and not is_spare)
+        reshards = [*map(reshard_by, route(source, target))]
+        if not reshards:
+            return [Tensor.clone] * (needs_own and not is_spare)
+        if borrow and operation.call and is_dense(source) and not takes_gaps(operation.call):
+            reshards.append(lambda shard: fit(shard, target))
+        return reshards
 
     def _function(self, node: Node) -> Callable[[list[Tensor]], Sequence[Tensor]]:
         """From the operands' shards to the results' shards."""
