@@ -20,7 +20,6 @@ from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.placements import REPLICATE, Shard
 
 _SHORT_SEQUENCE = 16
-_SAVING = 0.9  # Of the memory that sharding every matrix would save.
 
 
 def example_inputs(model: Any, batch: int, length: int) -> dict[str, Any]:
@@ -83,13 +82,24 @@ def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Pla
         layouts = {n.name: (REPLICATE,) * mesh.ndim for n in captured.graph.with_role(Role.INPUT)}
         whole = solve(captured, layouts, None, 2, None, report).peak_memory or 0
         trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
-        matrices = sum(
-            p.numel() * p.itemsize * (4 if name in trained else 1)
-            for name, p in model.named_parameters()
-            if p.ndim > 1
-        )
-        budget = max(int(whole - _SAVING * matrices * (1 - 1 / mesh.size)), 1)
+        budget = max(int(whole - _bytes_to_spread(model, trained) * (1 - 1 / mesh.size)), 1)
         try:
             return solve(captured, layouts, budget, 2, TIME_LIMIT, report)
         except MemoryBudgetError as error:
             return solve(captured, layouts, int(error.least * 1.05), 2, TIME_LIMIT, report)
+
+
+def _bytes_to_spread(model: nn.Module, trained: set[str]) -> float:
+    """The matrices, with their gradients and optimizer state.
+
+    Those outside the repeated layers, such as position tables, are often dear to shard, so up to
+    a tenth of the total may stay whole for their sake.
+    """
+    by_shape: dict[torch.Size, list[int]] = {}
+    for name, p in model.named_parameters():
+        if p.ndim > 1:
+            size = p.numel() * p.itemsize * (4 if name in trained else 1)
+            by_shape.setdefault(p.shape, []).append(size)
+    total = sum(map(sum, by_shape.values()))
+    singular = sum(sizes[0] for sizes in by_shape.values() if len(sizes) == 1)
+    return total - min(singular + total / 100, total / 10)
