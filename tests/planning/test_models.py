@@ -84,6 +84,15 @@ def test_no_plan_is_needed(mesh, name):
 
 
 @pytest.mark.distributed(2)
+def test_the_default_plan_keeps_a_dear_patch_embedding_whole(mesh):
+    """At this width the search would shard it, and eager mode then shards every activation."""
+    config = transformers.ViTConfig(num_hidden_layers=2, intermediate_size=2048)
+    model = tshard.shard_module(transformers.ViTForImageClassification(config), mesh)
+    inputs = {"pixel_values": torch.randn(1, 3, 224, 224), "labels": torch.tensor([1])}
+    assert one_step(model, inputs)[0] <= 2 * (2 + 2) + 5
+
+
+@pytest.mark.distributed(2)
 def test_a_mixture_of_experts_in_float32_needs_no_plan(mesh):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 50}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections import Counter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.placements import REPLICATE, Shard
 
 _SHORT_SEQUENCE = 16
+_SAVING = 0.99  # Of the memory that sharding the other matrices would save.
 
 
 def example_inputs(model: Any, batch: int, length: int) -> dict[str, Any]:
@@ -79,27 +81,35 @@ def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Pla
                 f"shard_module found no plan for a {type(model).__name__} called with "
                 f"{list(inputs)} ({error}); try tshard.make_plan with your own inputs"
             ) from error
-        layouts = {n.name: (REPLICATE,) * mesh.ndim for n in captured.graph.with_role(Role.INPUT)}
+        kept = _kept_whole(model) | {node.name for node in captured.graph.with_role(Role.INPUT)}
+        layouts = dict.fromkeys(sorted(kept), (REPLICATE,) * mesh.ndim)
         whole = solve(captured, layouts, None, 2, None, report).peak_memory or 0
         trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
-        budget = max(int(whole - _bytes_to_spread(model, trained) * (1 - 1 / mesh.size)), 1)
+        matrices = sum(
+            p.numel() * p.itemsize * (4 if name in trained else 1)
+            for name, p in model.named_parameters()
+            if p.ndim > 1 and name not in kept
+        )
+        budget = max(int(whole - _SAVING * matrices * (1 - 1 / mesh.size)), 1)
         try:
             return solve(captured, layouts, budget, 2, TIME_LIMIT, report)
         except MemoryBudgetError as error:
             return solve(captured, layouts, int(error.least * 1.05), 2, TIME_LIMIT, report)
 
 
-def _bytes_to_spread(model: nn.Module, trained: set[str]) -> float:
-    """The matrices, with their gradients and optimizer state.
+def _kept_whole(model: Any) -> set[str]:
+    """Small matrices outside the repeated layers, with their biases; a tenth of all at most.
 
-    Those outside the repeated layers, such as position tables, are often dear to shard, so up to
-    a tenth of the total may stay whole for their sake.
+    Sharding one saves little, and eager mode would carry its layout through every layer.
     """
-    by_shape: dict[torch.Size, list[int]] = {}
-    for name, p in model.named_parameters():
-        if p.ndim > 1:
-            size = p.numel() * p.itemsize * (4 if name in trained else 1)
-            by_shape.setdefault(p.shape, []).append(size)
-    total = sum(map(sum, by_shape.values()))
-    singular = sum(sizes[0] for sizes in by_shape.values() if len(sizes) == 1)
-    return total - min(singular + total / 100, total / 10)
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim > 1}
+    repeats = Counter(p.shape for p in matrices.values())
+    head = getattr(model.get_output_embeddings(), "weight", None)  # It shards the logits.
+    room, kept = sum(p.numel() for p in matrices.values()) / 10, set()
+    for name, p in sorted(matrices.items(), key=lambda item: item[1].numel()):
+        if repeats[p.shape] == 1 and p is not head and p.numel() <= room:
+            room -= p.numel()
+            kept.add(name)
+    owners = {name.rpartition(".")[0] for name in kept}
+    vectors = (name for name, p in model.named_parameters() if p.ndim == 1)
+    return kept | {name for name in vectors if name.rpartition(".")[0] in owners}
