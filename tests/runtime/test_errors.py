@@ -219,7 +219,8 @@ def test_changing_shapes_and_scalars_hold_memory_flat(mesh, steps, monkeypatch):
         (x.T * (i + 0.5)).redistribute(mesh, [Shard(0)]).sum(1).view(2, 1).exp()
 
     def live_objects():
-        gc.collect()
+        for _ in range(5):  # Each pass stops tracking one more level of nested tuples.
+            gc.collect()
         return len(gc.get_objects())
 
     monkeypatch.setattr("tshard.dispatch.MOST_PLANS", 64)

@@ -29,6 +29,8 @@ def derivatives(op, leaves, structure, order):
         )
         found = whole(torch.autograd.grad(loss, inputs, create_graph=order > 1, allow_unused=True))
         results = [*results, *found]
+        # Torch's own formulas track an empty gradient for plain tensors but not for subclasses.
+        found = [x for x in found if x is not None and x.numel()]
     return results
 
 
