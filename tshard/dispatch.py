@@ -91,8 +91,7 @@ def run(
         if local.stride() == plan.strides and local.dtype is spec.dtype:
             return wrap(Value(spec, local))
         return plan.wrap_result(local, 0)
-    if form is _VIEW:
-        base = args[0]
+    if form is _VIEW and (base := args[0])._value.mirror is None:
         local = plan.local_op(*local_args, **local_kwargs)
         return wrap_alias(base._value.view(plan.spec, local), base)
     if form is _WHOLE:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from tshard.operands import (
 from tshard.propagation.call import Call
 from tshard.propagation.propagate import Selection, stands_for_parameter
 from tshard.propagation.schemas import Op
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, dense_strides
 from tshard.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
 from tshard.transfer import move, transfer_of
 from tshard.value import Value, is_dense, settle
@@ -174,7 +174,12 @@ class ShardwisePlan(OpPlan):
         value = base._value
         if self.moved:
             value = value.mirrored(self.targets[0])
-            local_args[0] = value.local
+        if value.mirror and value.mirror.is_spread and self.call.schema.name == "view":
+            spec = value.spec.replace(strides=dense_strides(value.spec.shape))
+            value = value.mirrored(
+                spec, partial(Tensor.clone, memory_format=torch.contiguous_format)
+            )
+        local_args[0] = value.local
         return wrap_results(
             self.call,
             self.local_op(*local_args, **local_kwargs),

@@ -113,6 +113,10 @@ class Mirror:
         self.root.mirrors = self.root.mirrors or WeakSet()
         self.root.mirrors.add(self)
         self.version = self.root.version
+        # Elements that shared memory lie apart here, so a view that fits the whole may not fit.
+        self.is_spread: bool = overlaps_itself(spec) or bool(
+            source.mirror and source.mirror.is_spread
+        )
         self.local = self._convert(source.local, source.spec, spec)
 
     def _convert(self, local: Tensor, source: Spec, target: Spec) -> Tensor:

@@ -146,3 +146,17 @@ def test_cross_entropy(mesh, reduction, smoothing):
 
     target = torch.tensor([6, 4, 0, 3, 6], device=mesh.device_type)
     check(with_gradients(loss), mesh, data(mesh, 5, 7), target)
+
+
+@pytest.mark.distributed(2, (2, 2))
+def test_views_of_overlapping_windows_merge_dims_as_on_one_device(mesh):
+    def program(x):
+        windows = x.unfold(0, 2, 1)
+        merged = windows.view(3, 20, 2)
+        second = windows[:, 1:].permute(3, 1, 2, 0)[..., 0].view(2, 8)
+        first = windows[..., 0].view(3, 20)
+        x.mul_(2)
+        first[1].add_(1)
+        return merged, first, second
+
+    check(program, mesh, torch.arange(72.0, device=mesh.device_type).view(6, 3, 4))
