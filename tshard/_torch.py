@@ -366,11 +366,16 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
-def keep_from_dynamo(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """When uncompiled code calls the function, Dynamo leaves it and its callees as they are."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
+    never_compile_alone(function)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "tshard runs this only outside graphs"  # type: ignore[attr-defined]
 

@@ -68,6 +68,8 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
         _torch.increment_version(args[:1])
         return run(op, args, kwargs, True)
 
+    # All shortcuts share this code object, and Dynamo would reuse the first one's graph for them.
+    _torch.never_compile_alone(method)
     return method
 
 

@@ -284,3 +284,18 @@ def test_module_to_keeps_hooks_and_live_graphs(mesh):
     model.to(mesh.device_type)
     loss.backward()
     assert len(seen) == 1
+
+
+@pytest.mark.distributed(2)
+def test_operators_stay_apart_in_a_frame_that_dynamo_skips(mesh):
+    def program(a, b):
+        for _ in range(1):  # A break in a loop makes Dynamo give up on the frame.
+            torch._dynamo.graph_break()
+        c = a.clone()
+        c += b
+        c *= b
+        return a - b, a + b, a * b, a / b, a.add(b), a.sub(b), -a, a.abs().sqrt(), c
+
+    a, b = data(mesh, 5), data(mesh, 5, seed=1)
+    compiled = torch.compile(program, backend="aot_eager")
+    assert_same(compiled(*(place(x, mesh, [Shard(0)]) for x in (a, b))), program(a, b))
