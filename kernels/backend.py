@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 TRITON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_DETERMINISTIC = os.environ.get("TSHARD_DETERMINISTIC", "0") != "0"
 
 
 class Launch(NamedTuple):
@@ -54,6 +55,15 @@ def record() -> Iterator[list[Launch]]:
         recordings[:] = [other for other in recordings if other is not launches]
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    paused, recordings[:] = recordings[:], []
+    try:
+        yield
+    finally:
+        recordings[:] = paused
+
+
 def note_bytes(name: str, triton: bool, read: int, written: int) -> None:
     for launches in recordings:
         launches.append(Launch(name, "triton" if triton else "torch", read, written))
@@ -69,6 +79,11 @@ def note(
             for tensors in (reads, writes)
         )
         note_bytes(name, triton, read, written)
+
+
+def is_deterministic() -> bool:
+    """Whether results must be the same, bit for bit, in every run."""
+    return _DETERMINISTIC or torch.are_deterministic_algorithms_enabled()
 
 
 def interpreting() -> bool:
@@ -126,6 +141,11 @@ def _has_plain_floats(tensor: Tensor) -> bool:
     )
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches go into a CUDA graph, and so run only when that is replayed."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on `dtype` runs in: fp32 for narrower floats, else its own."""
     if dtype.is_floating_point and dtype.itemsize < 4:
@@ -146,6 +166,8 @@ def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any
     kernel = _kernel(name)
     if interceptors:
         interceptors[-1](kernel, (first, *args), constants)
+    elif first.is_cuda and first.get_device() == torch.cuda.current_device():
+        kernel[(programs,)](first, *args, **constants)
     elif first.is_cuda:
         with torch.cuda.device(first.device):
             kernel[(programs,)](first, *args, **constants)

@@ -2,49 +2,71 @@
 
 import math
 import os
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tshard.kernels import backend
+from tshard.kernels import backend, tuning
 from tshard.kernels.boxes import Box, merge_dims, vector_width
 from tshard.kernels.move import Copy
 
-# Dense 16-bit FLOPs for each byte of memory bandwidth, from the data sheets of the A100 80GB
-# (312 T / 2.04 T) and the H100 SXM (989 T / 3.35 T). Other GPUs keep their vendor's GEMM.
-FLOPS_PER_BYTE = {(8, 0): 153.0, (9, 0): 295.0}
-SHARE_OF_CUBLAS = 0.8  # The kernel's assumed speed. bench/test_kernels.py measures the real one.
+
+class Tile(NamedTuple):
+    """One program's block of the product, the depth of a step, and how the loop is scheduled."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
 
 
-def roofline_favours_fusion(m: int, n: int, k: int, flops_per_byte: float) -> bool:
-    """Whether packing a 16-bit product takes longer than cuBLAS's lead over the fused kernel.
+# For 16-bit operands, by architecture. The first is for wherever nothing is timed.
+_COMMON = Tile(128, 128, 64, 8, 3)
+_FEW_ROWS = Tile(64, 64, 64, 4, 4)
+TILES = {
+    "sm_80": (_COMMON, Tile(128, 256, 32, 8, 4), Tile(128, 128, 32, 4, 4), _FEW_ROWS),
+    "sm_90": (_COMMON, Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 5), _FEW_ROWS),
+    "sm_100": (_COMMON, Tile(128, 256, 64, 8, 4), Tile(256, 128, 64, 8, 4), _FEW_ROWS),
+    "gfx942": (Tile(128, 128, 64, 8, 2), Tile(64, 64, 64, 4, 2)),
+    "other": (_COMMON, _FEW_ROWS),
+}
+_FLOAT32_TILES = (Tile(64, 64, 16, 8, 3),)
+_GEMM = "gemm and pack"
 
-    Times are counted in bytes of memory traffic.
-    """
-    cublas = max(2 * m * n * k / flops_per_byte, 2 * (m * k + k * n + m * n))
-    pack = 2 * 2 * m * n
-    return cublas / SHARE_OF_CUBLAS - cublas < pack
 
-
-def fusion_pays(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device | str) -> bool:
-    """Whether `scattered_matmul` should replace an [m, k] x [k, n] GEMM and a pack.
-
-    TSHARD_KERNELS=triton asks for the kernel wherever it can run.
-    """
+def may_fuse(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `scattered_matmul` might do better than a GEMM and a pack. All ranks agree on it."""
     choice = os.environ.get("TSHARD_KERNELS")
     if choice:
         return choice == "triton" and dtype in backend.TRITON_DTYPES
-    if dtype not in (torch.bfloat16, torch.float16) or torch.device(device).type != "cuda":
-        return False
-    if n % 8 or k % 8 or torch.version.hip or not backend.has_triton():
-        return False
-    balance = FLOPS_PER_BYTE.get(torch.cuda.get_device_capability(device))
-    return balance is not None and roofline_favours_fusion(m, n, k, balance)
+    return device.type == "cuda" and dtype in (torch.bfloat16, torch.float16)
 
 
-def scattered_matmul(a: Tensor, b: Tensor, bias: Tensor | None, dim: int, parts: int) -> Tensor:
-    """`a @ b + bias`, flat: its `parts` chunks along `dim`, each contiguous, one after another."""
+def tiles_for(itemsize: int) -> tuple[Tile, ...]:
+    """The tiles worth timing on the GPU that Triton compiles for."""
+    if itemsize > 2:
+        return _FLOAT32_TILES
+    if backend.interpreting():
+        return TILES["other"]
+    from triton.runtime import driver
+
+    target = driver.active.get_current_target()
+    name = "gfx942" if target.backend == "hip" else f"sm_{target.arch}"
+    return TILES.get(name, TILES["other"])
+
+
+def scattered_matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, dim: int, parts: int, tile: Tile | None = None
+) -> Tensor:
+    """`a @ b + bias`, flat: its `parts` chunks along `dim`, each contiguous, one after another.
+
+    It takes the quickest of the kernel's tiles and, unless TSHARD_KERNELS=triton, of torch's GEMM
+    with a pack. `tile` leaves it no choice.
+    """
     if not (1 <= a.dim() <= 3 and b.dim() == 2 and a.shape[-1] == b.shape[0]):
         raise ValueError(
             "scattered_matmul multiplies [..., K] of up to 3 dims by [K, N], "
@@ -59,32 +81,55 @@ def scattered_matmul(a: Tensor, b: Tensor, bias: Tensor | None, dim: int, parts:
     block = backend.ceil_div(size, parts)
     in_order = outer == 1 or block == size or 0 in shape
     alike = a.dtype == b.dtype and (bias is None or bias.dtype == a.dtype)
-    if backend.use_triton(a, b, bias) and alike and not in_order and a.numel() > 0:
+
+    def by_gemm() -> Tensor:
+        product = torch.nn.functional.linear(a, b.T, bias).contiguous().view(-1)
+        backend.note("matmul.scattered_matmul", False, [a, b, bias], [product])
+        if in_order:
+            return product
+        out = product.new_empty(product.shape)
+        _pack(outer, size * inner, block * inner)([product], [out])
+        return out
+
+    def by_kernel(tile: Tile) -> Tensor:
         out = a.new_empty(math.prod(shape))
-        _launch(a, b, bias, out, dim == a.dim() - 1, size, block)
+        _launch(a, b, bias, out, dim == a.dim() - 1, size, block, tile)
         backend.note("matmul.scattered_matmul", True, [a, b, bias], [out])
         return out
-    product = torch.nn.functional.linear(a, b.T, bias).contiguous().view(-1)
-    backend.note("matmul.scattered_matmul", False, [a, b, bias], [product])
-    if in_order:
-        return product
-    out = product.new_empty(product.shape)
-    _pack(outer, size * inner, block * inner)([product], [out])
-    return out
+
+    if in_order or not (backend.use_triton(a, b, bias) and alike and a.numel()):
+        return by_gemm()
+    if tile is not None:
+        return by_kernel(tile)
+    ways: dict[str, Callable[[], Tensor]] = {}
+    if not (os.environ.get("TSHARD_KERNELS") or backend.interceptors):
+        ways[_GEMM] = by_gemm
+    ways |= {str(each): partial(by_kernel, each) for each in tiles_for(a.itemsize)}
+    # Row counts within a factor of two share a choice, so that a new length is seldom timed.
+    rows = (math.prod(shape[:-1]) - 1).bit_length()
+    problem = rows, *b.shape, b.stride(), a.stride(-1), a.dtype, dim - a.dim(), parts, bias is None
+    return ways[tuning.fastest(problem, ways, a.device)]()
 
 
 def _launch(
-    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, columns: bool, size: int, block: int
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    columns: bool,
+    size: int,
+    block: int,
+    tile: Tile,
 ) -> None:
     (k, n), item = b.shape, a.itemsize
     m = out.numel() // n
     rows = merge_dims(list(zip(a.shape[:-1], a.stride(), strict=False)), 1)
     down, across = [(k, b.stride(0))], [(n, b.stride(1))]
     b_n_vector = vector_width(across, down, item)
-    side, depth = (128, 64) if item == 2 else (64, 16)
+    programs = backend.ceil_div(m, tile.rows) * backend.ceil_div(n, tile.columns)
     tf32 = item == 4 and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     backend.launch(
-        "matmul.scattered_matmul", backend.ceil_div(m, side) * backend.ceil_div(n, side),
+        "matmul.scattered_matmul", programs,
         a, b, None if bias is None else bias.contiguous(), out,
         *map(backend.opaque, zip(*rows, strict=True)), a.stride(-1), *b.stride(),
         m, n, k, size, block, CUTS_COLUMNS=columns,
@@ -92,7 +137,8 @@ def _launch(
         B_K_VECTOR=0 if b_n_vector else vector_width(down, across, item), B_N_VECTOR=b_n_vector,
         OUT_VECTOR=vector_width([(n, 1)], [(0, block if columns else 0)], item),
         PRECISION="tf32" if tf32 and not torch.version.hip else "ieee",
-        SIDE=side, DEPTH=depth, num_warps=8,
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tshard.kernels import backend
 from tshard.kernels.boxes import Box, extent, simplify
+from tshard.kernels.tables import Table
 
 KINDS = ("sum", "avg", "max", "min", "product", "norm")
 _COMBINE = {"max": torch.maximum, "min": torch.minimum, "product": torch.mul}
@@ -24,8 +25,8 @@ class _Move:
         self.kind = kind
         self.p = p
         self._tile = 4096 if kind == "copy" else 2048  # Elements for one program.
-        self._tables: dict[object, Tensor] = {}
-        self._addresses: tuple[object, Tensor] | None = None
+        self._tables: dict[int, Table] = {}  # By vector width.
+        self._addresses = Table([])  # Of the last call with several sources or targets.
 
     def __call__(
         self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float = 1.0
@@ -74,12 +75,9 @@ class _Move:
     def _launch(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
         source, target = sources[0], targets[0]
         vector = 16 // min(source.element_size(), target.element_size())
-        # An upload is ordered only on the stream that made it, so each stream has its own.
-        place = torch.cuda.current_stream(target.device) if target.is_cuda else None
-        table = self._tables.get((place, vector))
-        if table is None:
-            table = _upload(_table(self.boxes, self._tile, vector), target.device)
-            self._tables[place, vector] = table
+        if vector not in self._tables:
+            self._tables[vector] = Table(_table(self.boxes, self._tile, vector))
+        table = self._tables[vector].on(target.device)
         addresses = None
         if len(sources) + len(targets) > 2:
             if target.is_cuda and backend.interpreting():
@@ -88,10 +86,9 @@ class _Move:
                     "unset TRITON_INTERPRET, or set TSHARD_KERNELS=torch"
                 )
             pointers = [tensor.data_ptr() for tensor in (*sources, *targets)]
-            last = self._addresses
-            if last is None or last[0] != (place, pointers):
-                last = self._addresses = ((place, pointers), _upload(pointers, target.device))
-            addresses = last[1]
+            if self._addresses.values != pointers:
+                self._addresses = Table(pointers)
+            addresses = self._addresses.on(target.device)
         tiles, dims, huge = self._geometry
         backend.launch(
             "move.move", tiles, source, target, table, addresses, len(self.boxes), len(sources),
@@ -167,12 +164,6 @@ def _table(boxes: list[Box], tile_size: int, vector: int) -> list[int]:
         table += (1, 0, 0) * (dims - len(shape)) + parts
         tile += backend.ceil_div(size, tile_size)
     return table
-
-
-def _upload(values: list[int], device: torch.device) -> Tensor:
-    # From pinned memory, the host need not wait for the work already in the stream.
-    host = torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)
 
 
 def _is_integral(dtype: torch.dtype) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from tshard.kernels import backend
 from tshard.kernels.boxes import (
     Span,
+    extent,
     global_indices,
     global_size,
     local_size,
@@ -32,11 +33,15 @@ Layout = Sequence[Sequence[Span]]
 
 
 class Stream(NamedTuple):
-    """The random numbers of one op. `offset` counts 32-bit words and is a multiple of 4."""
+    """The random numbers of one op. `offset` counts 32-bit words and is a multiple of 4.
+
+    In a CUDA graph the seed and a further offset lie on the device, and each replay sets them.
+    """
 
     seed: int
     offset: int
     threads: int
+    on_device: tuple[Tensor, Tensor] | None = None
 
 
 def reserve(
@@ -66,9 +71,18 @@ def reserve(
         index = torch.cuda.current_device() if device.index is None else device.index
         generator = torch.cuda.default_generators[index]
     blocks = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // _BLOCK)
-    stream = Stream(generator.initial_seed(), generator.get_offset(), launch_threads(numel, blocks))
-    generator.set_offset(stream.offset + words_used(numel, stream.threads, dtype, dropout))
-    return stream
+    threads = launch_threads(numel, blocks)
+    words = words_used(numel, threads, dtype, dropout)
+    if not backend.is_capturing(device):
+        stream = Stream(generator.initial_seed(), generator.get_offset(), threads)
+        generator.set_offset(stream.offset + words)
+        return stream
+    if hasattr(generator, "philox_state"):
+        seed, offset, within_graph = generator.philox_state(words)
+        return Stream(0, int(within_graph), threads, (seed, offset))
+    # Before torch 2.14 Python cannot see the state that a replay sets, so draw a seed from it.
+    seed, offset = torch.randint(2**62, (2,), generator=generator, device=device)
+    return Stream(0, 0, threads, (seed, offset))
 
 
 def launch_threads(numel: int, resident_blocks: int) -> int:
@@ -77,10 +91,8 @@ def launch_threads(numel: int, resident_blocks: int) -> int:
 
 def words_used(numel: int, threads: int, dtype: torch.dtype, dropout: bool) -> int:
     """How far an op advances each thread's subsequence."""
-    if dropout:
-        step = max(4, _dropout_vector(numel, dtype))
-        return backend.ceil_div(numel, threads * step) * step
-    return backend.ceil_div(numel, threads * (2 if dtype == torch.float64 else 4)) * 4
+    per_call = 2 if dtype == torch.float64 and not dropout else 4
+    return backend.ceil_div(numel, threads * per_call) * 4
 
 
 def _dropout_vector(numel: int, dtype: torch.dtype) -> int:
@@ -113,7 +125,7 @@ def fill(
         span = _rounded(b - a, out.dtype)
     if triton := backend.use_triton(out):
         shard = _Shard.of(out, spans_per_dim, whole_strides)
-        shard.launch("philox.fill", stream, float(a), float(b), float(span), KIND=kind)
+        shard.draw(stream, kind, 1, float(a), float(b), float(span), None, None)
     else:
         index = _whole_index(spans_per_dim, whole_strides, out.device)
         wide = torch.float64 if out.dtype == torch.float64 else torch.float32
@@ -135,7 +147,10 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
 def dropout(
     x: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int], p: float, stream: Stream
 ) -> tuple[Tensor, Tensor]:
-    """Zero each element with chance p and scale the rest. The mask is True where one is kept."""
+    """Zero each element with chance p and scale the rest. The mask is True where one is kept.
+
+    Both results nest their dims as the whole does.
+    """
     if not 0 <= p <= 1:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     _check(x, spans_per_dim, stream)
@@ -144,17 +159,16 @@ def dropout(
     vector = _dropout_vector(math.prod(map(global_size, spans_per_dim)), x.dtype)
     wide = backend.compute_dtype(x.dtype)
     keep = 1 - p if wide.to_real() == torch.float64 else _rounded(1 - p, torch.float32)
+    order = _outermost_first(whole_strides)
+    shape, back = [x.shape[dim] for dim in order], [order.index(dim) for dim in range(x.ndim)]
+    out, mask = (x.new_empty(shape, dtype=kind).permute(back) for kind in (x.dtype, torch.bool))
     if triton := backend.use_triton(x):
-        out, mask = x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
         shard = _Shard.of(x, spans_per_dim, whole_strides)
-        shard.launch(
-            "philox.dropout", stream, out, mask.view(torch.uint8), keep, 1 / keep,
-            RUN=vector, WHOLE_RUNS=shard.holds_whole_runs(vector),
-        )  # fmt: skip
+        shard.draw(stream, "dropout", vector, keep, 1 / keep, 0.0, out, mask.view(torch.uint8))
     else:
         index = _whole_index(spans_per_dim, whole_strides, x.device)
-        mask = _draw(index, stream, vector, torch.float32, False).to(wide.to_real()) < keep
-        out = mask.to(wide).mul_(x).mul_(1 / keep).to(x.dtype)
+        mask.copy_(_draw(index, stream, vector, torch.float32, False).to(wide.to_real()) < keep)
+        out.copy_(mask.to(wide).mul_(x).mul_(1 / keep))
     backend.note("philox.dropout", triton, [x], [out, mask])
     return out, mask
 
@@ -164,6 +178,25 @@ def _check(shard: Tensor, spans_per_dim: Layout, stream: Stream) -> None:
         raise ValueError(f"a shard of shape {tuple(shard.shape)} does not hold {spans_per_dim}")
     if stream.offset % 4 or stream.threads < 1:
         raise ValueError(f"{stream} needs an offset that 4 divides and at least one thread")
+
+
+def _outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+class _Bands(NamedTuple):
+    """A band is the rows of the outermost dim in which each thread has one element of the whole.
+
+    Four bands in a row make a turn, and take the four words of the same calls.
+    """
+
+    rows: int
+    row_size: int  # In the shard.
+    tiles: int  # Programs for one turn.
+    first_turn: int
+    first_row: int  # Of the shard, in the whole.
+    first_thread: int
+    turns: int
 
 
 class _Shard(NamedTuple):
@@ -177,7 +210,8 @@ class _Shard(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int]) -> "_Shard":
         factors, base = [], 0
-        for spans, stride, whole in zip(spans_per_dim, tensor.stride(), whole_strides, strict=True):
+        for dim in _outermost_first(whole_strides):
+            spans, stride, whole = spans_per_dim[dim], tensor.stride(dim), whole_strides[dim]
             for i, span in enumerate(spans, 1):
                 step = whole * global_size(spans[i:])
                 factors.append((span.length, stride * local_size(spans[i:]), step))
@@ -186,17 +220,44 @@ class _Shard(NamedTuple):
         vector = vector_width([dim[:2] for dim in dims], [], tensor.itemsize)
         return _Shard(tensor, dims, base, max(vector, 1))
 
-    def holds_whole_runs(self, run: int) -> bool:
-        steps = math.gcd(self.base, *(dim[2] for dim in self.dims[1:]))
-        return self.vector == run > 1 and self.dims[0][2] == 1 and steps % run == 0
+    def way(self, threads: int, run: int) -> tuple[str, int, _Bands | None]:
+        """How the kernel draws, and its vector width.
 
-    def launch(self, name: str, stream: Stream, *args: Any, **constants: Any) -> None:
+        A call of Philox gives four words. In "runs" they go to four neighbours, and in "fours" to
+        elements that lie `threads` apart in the whole. If the shard does not hold such groups,
+        each element makes its own call and uses "one" word.
+        """
+        size, stride, whole_stride = self.dims[0]
+        steps = math.gcd(self.base, size, *(step for dim in self.dims[1:] for step in dim[1:]))
+        if run >= 4 and stride == whole_stride == 1 and steps % run == 0:
+            return "runs", run, None
+        bands = self._bands(threads) if run == 1 else None
+        if bands is None or bands.turns * bands.rows * bands.row_size >= self.tensor.numel():
+            return "one", self.vector, None
+        is_aligned = math.gcd(bands.rows, bands.first_row) * bands.row_size % self.vector == 0
+        return "fours", self.vector if is_aligned else 1, bands
+
+    def _bands(self, threads: int) -> _Bands | None:
+        held, _, pitch = self.dims[-1]
+        if not pitch or threads % pitch:
+            return None
+        rows, row_size = threads // pitch, self.tensor.numel() // held
+        first_row, first_thread = divmod(self.base, pitch)
+        first_turn, last_turn = (row // (4 * rows) for row in (first_row, first_row + held - 1))
+        tiles, turns = backend.ceil_div(rows * row_size, _TILE), last_turn - first_turn + 1
+        return _Bands(rows, row_size, tiles, first_turn, first_row, first_thread, turns)
+
+    def draw(self, stream: Stream, kind: str, run: int, *args: Any) -> None:
         seed = (stream.seed + 2**63) % 2**64 - 2**63  # The same bits, as an int64.
+        way, vector, bands = self.way(stream.threads, run)
+        tiles = backend.ceil_div(self.tensor.numel(), _TILE)
+        sizes, strides, whole_strides = zip(*self.dims, strict=True)
         backend.launch(
-            name, backend.ceil_div(self.tensor.numel(), _TILE), self.tensor,
-            *map(backend.opaque, zip(*self.dims, strict=True)), self.base,
-            seed, stream.offset // 4, stream.threads, *args,
-            SIZE=_TILE, VECTOR=self.vector, num_warps=8, **constants,
+            "philox.draw", bands.turns * bands.tiles if bands else tiles, self.tensor,
+            *map(backend.opaque, (sizes, strides, whole_strides, bands or (0,))), self.base,
+            seed, stream.offset // 4, stream.threads, *(stream.on_device or (None, None)), *args,
+            KIND=kind, RUN=run, WAY=way, SIZE=_TILE, VECTOR=vector, num_warps=8,
+            HUGE=self.base + extent(sizes, whole_strides) + _TILE >= 2**31,
         )  # fmt: skip
 
 
@@ -215,7 +276,8 @@ def _draw(index: Tensor, stream: Stream, vector: int, dtype: torch.dtype, normal
     lanes = 2 if dtype == torch.float64 else 4
     run = index // vector
     draw = run // stream.threads * vector + index % vector
-    words = _philox(stream.seed, draw // lanes + stream.offset // 4, run % stream.threads)
+    seed, more = [state.view(()) for state in stream.on_device or ()] or (stream.seed, 0)
+    words = _philox(seed, draw // lanes + (stream.offset // 4 + more // 4), run % stream.threads)
     odd = (draw & 1).bool()
     if dtype == torch.float64:
         first, second, unit = words[0] ^ (words[1] << 21), words[2] ^ (words[3] << 21), 2.0**-53
@@ -233,7 +295,7 @@ def _draw(index: Tensor, stream: Stream, vector: int, dtype: torch.dtype, normal
     return radius.mul_(angle.cos().where(odd, angle.sin()))
 
 
-def _philox(seed: int, counter: Tensor, subsequence: Tensor) -> tuple[Tensor, ...]:
+def _philox(seed: int | Tensor, counter: Tensor, subsequence: Tensor) -> tuple[Tensor, ...]:
     """Philox4x32-10, with each 32-bit word in an int64. Products wrap, which keeps their bits."""
     a, b, c, d = counter & _LOW, counter >> 32, subsequence & _LOW, subsequence >> 32
     low_key, high_key = seed & _LOW, seed >> 32 & _LOW

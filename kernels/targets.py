@@ -42,6 +42,11 @@ class Binary(NamedTuple):
             return _amd_resources(self)
         return _nvidia_resources(self)
 
+    def instructions(self) -> int:
+        """How many machine instructions an NVIDIA binary has, counting a loop's body once."""
+        found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(\S+)", _dump(self, "--dump-sass"))
+        return sum(not name.startswith("NOP") for name in found)
+
 
 class _AbsentDriver:
     """As much of a Triton driver as compiling needs."""
@@ -100,14 +105,18 @@ def _number(pattern: str, text: str) -> int:
     return int(match[1])
 
 
-def _nvidia_resources(binary: Binary) -> Resources:
+def _dump(binary: Binary, option: str) -> str:
     from triton import knobs
 
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(binary.compiled.asm["cubin"])
-        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(cubin)]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [knobs.nvidia.cuobjdump.path, option, str(cubin)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _nvidia_resources(binary: Binary) -> Resources:
+    usage = _dump(binary, "--dump-resource-usage")
 
     def widest(instruction: str) -> int:
         pattern = rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s"

@@ -61,7 +61,7 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def _booleans(mask):
+def booleans(mask):
     """The interpreter makes integers of a broadcast scalar comparison, and 3.9 rejects them."""
     if INTERPRETED:
         mask = mask != 0
@@ -70,12 +70,12 @@ def _booleans(mask):
 
 @triton.jit
 def load(pointers, mask, other=0.0):
-    return tl.where(mask, widen(tl.load(pointers, _booleans(mask))), other)
+    return tl.where(mask, widen(tl.load(pointers, booleans(mask))), other)
 
 
 @triton.jit
 def store(pointers, x, mask):
-    tl.store(pointers, narrow(x, pointers.dtype.element_ty), _booleans(mask))
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), booleans(mask))
 
 
 @triton.jit

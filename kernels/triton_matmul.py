@@ -32,13 +32,13 @@ def scattered_matmul(
     m: tl.int64, n: tl.int64, k: tl.int64, size: tl.int64, block: tl.int64,
     CUTS_COLUMNS: tl.constexpr, A_VECTOR: tl.constexpr, B_K_VECTOR: tl.constexpr,
     B_N_VECTOR: tl.constexpr, OUT_VECTOR: tl.constexpr, PRECISION: tl.constexpr,
-    SIDE: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    per_band = BAND * tl.cdiv(n, SIDE)
+    per_band = BAND * tl.cdiv(n, COLUMNS)
     top = program() // per_band * BAND
-    height = tl.minimum(tl.cdiv(m, SIDE) - top, BAND)
-    rows = ((top + program() % per_band % height) * SIDE + tl.arange(0, SIDE))[:, None]
-    columns = (program() % per_band // height * SIDE + tl.arange(0, SIDE))[None, :]
+    height = tl.minimum(tl.cdiv(m, ROWS) - top, BAND)
+    rows = ((top + program() % per_band % height) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (program() % per_band // height * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     depth = tl.arange(0, DEPTH)
 
     # The interpreter ignores annotations, so there these two would wrap at 32 bits.
@@ -49,7 +49,7 @@ def scattered_matmul(
     is_column = columns < multiple(n, B_N_VECTOR)
     left = a + multiple(offset(tl.where(rows < m, rows, 0), a_sizes, a_strides), A_VECTOR)
     right = b + (columns % multiple(n, B_N_VECTOR)) * b_n
-    total = tl.zeros((SIDE, SIDE), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     left += depth[None, :] * a_k
     right += depth[:, None] * b_k
     for start in loop(0, k, DEPTH):

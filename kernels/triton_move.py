@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import kernel, load, loop, program, store
+from tshard.kernels.triton_common import kernel, load, loop, program, reveal, store
 
 
 @triton.jit
@@ -131,3 +131,9 @@ def move(
         for at in loop(start, tl.minimum(start + TILE, tl.load(box + 1)), TILE // 8):
             read, write = source_at.to(source.dtype), target_at.to(target.dtype)
             _tile(read, write, box, at, scale, p, KIND, PARTS, DIMS, HUGE, TILE // 8, 1)
+
+
+@kernel
+def write_table(table, numbers):
+    for i in tl.static_range(len(numbers)):
+        tl.store(table + i, reveal(numbers[i]))

@@ -1,30 +1,20 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""The kernels behind philox.py. A tile is [n, VECTOR]: n runs of neighbours in the shard."""
+"""The kernel behind philox.py. A tile is [n, VECTOR]: n runs of neighbours in the shard."""
 
 import triton
 import triton.language as tl
 
 from tshard.kernels.triton_common import (
+    booleans,
     count,
     kernel,
     load,
     multiple,
     narrow,
-    offset,
-    program,
     reveal,
     store,
     widen,
 )
-
-
-@triton.jit
-def _tile(sizes, strides, SIZE: tl.constexpr, VECTOR: tl.constexpr):
-    """The flat index of each run's first element, the lanes, their offsets, and which exist."""
-    first = (program() * SIZE + tl.arange(0, SIZE // VECTOR) * VECTOR)[:, None]
-    lanes = tl.arange(0, VECTOR)[None, :]
-    places = multiple(offset(first, sizes, strides), VECTOR) + lanes
-    return first, lanes, places, first < count(sizes, 1)
 
 
 @triton.jit
@@ -36,7 +26,22 @@ def _uniform(word):
 def _words(seed, counter, thread):
     counter, thread = tl.broadcast(counter, thread)
     low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
-    return tl.philox(seed.to(tl.int64), low, high, thread.to(tl.uint32), tl.zeros_like(low))
+    return tl.philox(seed, low, high, thread.to(tl.uint32), tl.zeros_like(low))
+
+
+@triton.jit
+def _places(first, sizes, strides, whole_strides):
+    """Where flat indices lie in the shard's memory and in the whole. Divides in their dtype."""
+    own, whole = tl.zeros(first.shape, tl.int64), tl.zeros_like(first)
+    for d in tl.static_range(len(sizes)):
+        digit = first
+        if d < len(sizes) - 1:
+            size = reveal(sizes[d]).to(first.dtype)
+            first = digit // size
+            digit -= first * size
+        own += digit.to(tl.int64) * reveal(strides[d])
+        whole += digit * reveal(whole_strides[d]).to(digit.dtype)
+    return own, whole
 
 
 @triton.jit
@@ -69,38 +74,72 @@ def _sine(turns):
     return x * series
 
 
-@kernel
-def fill(
-    out, sizes, strides, whole_strides, base: tl.int64,
-    seed: tl.int64, counter: tl.int64, threads: tl.int64, a, b, span,
-    KIND: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr,
-):  # fmt: skip
-    first, lanes, places, mask = _tile(sizes, strides, SIZE, VECTOR)
-    index = base + offset(first, sizes, whole_strides) + lanes * reveal(whole_strides[0])
-    u, v, second = _pair(index, seed, counter, threads, 1)
-    if KIND == "normal":
-        values = tl.sqrt_rn(-2 * tl.log(u)) * _sine(tl.where(second, v + 0.25, v)) * span + a
-    elif KIND == "uniform":
-        values = tl.where(second, v, u) * span + a
-        values = tl.where(widen(narrow(values, out.dtype.element_ty)) == b, a, values)
+@triton.jit
+def _radius(u):
+    return tl.sqrt_rn(-2 * tl.log(u))
+
+
+@triton.jit
+def _write(tensor, places, flat, mask, drawn, a, b, span, out, kept, KIND: tl.constexpr):
+    """`drawn` is uniform or standard normal. Dropout keeps with chance `a` and scales by `b`."""
+    if KIND == "dropout":
+        stays = drawn < a
+        store(out + flat, load(tensor + places, mask) * stays.to(tl.float32) * b, mask)
+        tl.store(kept + flat, stays.to(tl.uint8), booleans(mask))
+    elif KIND == "bernoulli":
+        store(tensor + places, tl.where(drawn < a, 1.0, 0.0), mask)
     else:
-        values = tl.where(tl.where(second, v, u) < a, 1.0, 0.0)
-    store(out + places, values, mask)
+        values = drawn * span + a
+        if KIND == "uniform":
+            values = tl.where(widen(narrow(values, tensor.dtype.element_ty)) == b, a, values)
+        store(tensor + places, values, mask)
 
 
 @kernel
-def dropout(
-    x, sizes, strides, whole_strides, base: tl.int64,
-    seed: tl.int64, counter: tl.int64, threads: tl.int64, out, kept, keep, scale,
-    RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr,
+def draw(
+    tensor, sizes, strides, whole_strides, bands, base: tl.int64,
+    seed: tl.int64, counter: tl.int64, threads: tl.int64, seed_at, offset_at,
+    a, b, span, out, kept,
+    KIND: tl.constexpr, RUN: tl.constexpr, WAY: tl.constexpr, HUGE: tl.constexpr,
+    SIZE: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
-    first, lanes, places, mask = _tile(sizes, strides, SIZE, VECTOR)
-    values = load(x + places, mask)
-    index = base + offset(first, sizes, whole_strides)
-    if WHOLE_RUNS:
-        stays = _runs(index // RUN, seed, counter, threads, RUN) < keep
+    """philox._Shard.way explains the three ways, and philox._Bands the tuple `bands`."""
+    INDEX: tl.constexpr = tl.int64 if HUGE else tl.int32  # 64-bit division is several times slower.
+    seed, counter = seed.to(tl.int64), counter.to(tl.int64)
+    if seed_at is not None:
+        seed = tl.load(seed_at)
+        counter += tl.load(offset_at) >> 2
+    starts = (tl.arange(0, SIZE // VECTOR) * VECTOR)[:, None]
+    lanes = tl.arange(0, VECTOR)[None, :]
+    steps, total = lanes * reveal(whole_strides[0]).to(INDEX), count(sizes, VECTOR)
+    if WAY == "fours":
+        rows, row_size, tiles = reveal(bands[0]), reveal(bands[1]), reveal(bands[2]).to(tl.int32)
+        turn = reveal(bands[3]) + tl.program_id(0) // tiles
+        first = tl.program_id(0) % tiles * SIZE + starts
+        places, thread = _places(first, sizes, strides, whole_strides)
+        words = _words(seed, counter + turn, thread + reveal(bands[5]).to(tl.int32) + steps)
+        for k in tl.static_range(4):
+            if KIND == "normal":
+                angle = _uniform(words[k // 2 * 2 + 1]) + 0.25 * (k % 2)
+                drawn = _radius(_uniform(words[k // 2 * 2])) * _sine(angle)
+            else:
+                drawn = _uniform(words[k])
+            shift = (4 * turn + k) * rows - reveal(bands[4])
+            flat = multiple(first + shift * row_size, VECTOR)
+            at = multiple(places + shift * reveal(strides[len(sizes) - 1]), VECTOR) + lanes
+            held = (first < rows * row_size) & (flat >= 0) & (flat < total)
+            _write(tensor, at, flat + lanes, held, drawn, a, b, span, out, kept, KIND)
     else:
-        u, v, second = _pair(index + lanes * reveal(whole_strides[0]), seed, counter, threads, RUN)
-        stays = tl.where(second, v, u) < keep
-    store(out + (first + lanes), values * stays.to(tl.float32) * scale, mask)
-    tl.store(kept + (first + lanes), stays.to(tl.uint8), mask)
+        first = tl.program_id(0).to(INDEX) * SIZE + starts
+        places, index = _places(first, sizes, strides, whole_strides)
+        index += base.to(INDEX)
+        if WAY == "runs":
+            drawn = _runs(index // RUN, seed, counter, threads.to(INDEX), RUN)
+        else:
+            u, v, second = _pair(index + steps, seed, counter, threads.to(INDEX), RUN)
+            if KIND == "normal":
+                drawn = _radius(u) * _sine(tl.where(second, v + 0.25, v))
+            else:
+                drawn = tl.where(second, v, u)
+        at = multiple(places, VECTOR) + lanes
+        _write(tensor, at, first + lanes, first < total, drawn, a, b, span, out, kept, KIND)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tshard import events
-from tshard.kernels.matmul import fusion_pays, scattered_matmul
+from tshard.kernels.matmul import may_fuse, scattered_matmul
 from tshard.layouts import as_placements, make_spec
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
 from tshard.propagation.spec import Spec
@@ -27,13 +27,13 @@ def matmul(
     """`a @ b + bias`, redistributed to `placements`.
 
     A row-parallel product that is reduce-scattered is written straight into the send buffer,
-    where the pass that this saves outweighs cuBLAS's lead.
+    where timing shows that this beats cuBLAS and a pack.
     """
     sharded = [t for t in (a, b, bias) if isinstance(t, ShardedTensor)]
     if placements is not None and not sharded:
         raise TypeError("matmul needs a ShardedTensor among its operands to give it placements")
-    may_fuse = placements is not None and not torch.compiler.is_compiling()
-    exchange = _fused_exchange(a, b, bias, placements) if may_fuse else None
+    is_eager = placements is not None and not torch.compiler.is_compiling()
+    exchange = _fused_exchange(a, b, bias, placements) if is_eager else None
     if exchange is not None:
         return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return, no-untyped-call]
     product: Any = a @ b if bias is None else a @ b + bias
@@ -66,10 +66,8 @@ def _fused_exchange(a: Tensor, b: Tensor, bias: Tensor | None, placements: Any) 
     if rest or not isinstance(stage, Exchange) or stage.kind is not Collective.REDUCE_SCATTER:
         return None
     # By the largest shard, so that all ranks agree. Cutting the outermost dim needs no pack.
-    *rows, inner = left.largest_shard
     packs = math.prod(source.largest_shard[: cut.dim]) > 1
-    pays = packs and fusion_pays(math.prod(rows), shape[-1], inner, left.dtype, a.device)
-    return stage if pays else None
+    return stage if packs and may_fuse(left.dtype, a.device) else None
 
 
 def _is_plain_bias(bias: Tensor | None, right: Spec) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tshard import _torch, collectives, events
+from tshard.kernels.backend import is_deterministic
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Reduce
 from tshard.mesh import Mesh
@@ -22,11 +22,6 @@ from tshard.wire import Wire, local_copy
 
 # The value that leaves a reduction unchanged. To the other kinds every rank can give the value.
 NEUTRAL = {"sum": 0, "norm": 0, "product": 1}
-_DETERMINISTIC = os.environ.get("TSHARD_DETERMINISTIC", "0") != "0"
-
-
-def is_deterministic() -> bool:
-    return _DETERMINISTIC or torch.are_deterministic_algorithms_enabled()
 
 
 def scatters_natively(step: Step, mesh: Mesh, counts: Sequence[int]) -> bool:

@@ -1,6 +1,7 @@
 """The launches that the library makes, compiled for GPUs that need not be present."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -66,20 +67,43 @@ def test_a_new_size_needs_no_new_binary():
     first = build("sm_90", torch.bfloat16, 16, 512)
     for tokens, width in [(4, 144), (1000, 2048), (36, 1008)]:
         for name, binary in build("sm_90", torch.bfloat16, tokens, width).items():
-            assert binary.key == first[name].key, (name, tokens, width)
+            if "fill" not in name or tokens < 1000:  # A large fill draws in another way.
+                assert binary.key == first[name].key, (name, tokens, width)
 
 
 def test_a_bad_embedding_index_asserts():
     assert "__assertfail" in build("sm_90", torch.bfloat16, 16, 512)["embedding.lookup"].assembly
 
 
-def test_dropout_uses_all_four_words_of_philox():
-    binaries = build("sm_90", torch.bfloat16, 16, 512)
-    dropout, fill = (
-        binaries[f"philox.{name}"].assembly.count("-845247145")  # One of Philox's multipliers.
-        for name in ("dropout", "fill(uniform)")
-    )
-    assert 0 < 3 * dropout < fill
+def test_philox_uses_all_four_words_where_the_layout_allows():
+    def multiplications(width, draw):
+        """By one of Philox's constants, for each element that a thread draws."""
+        x, spans = (
+            torch.empty(8192, width // 8),
+            [[Span(8192, 0, 8192)], [Span(width, 0, width // 8)]],
+        )
+        binary = compiled("sm_90", lambda: draw(x, spans, (width, 1), philox.Stream(1, 0, 270336)))
+        assert binary.resources().spilled_bytes == 0
+        return binary.assembly.count("-845247145") / binary.assembly.count("st.global.v4")
+
+    def fill(x, spans, strides, stream):
+        philox.fill(x, spans, strides, "uniform", 0, 1, stream)
+
+    def dropout(x, spans, strides, stream):
+        philox.dropout(x, spans, strides, 0.5, stream)
+
+    one_word = multiplications(4000, fill)  # These rows do not divide the threads.
+    assert 0 < 3.5 * max(multiplications(4096, fill), multiplications(4096, dropout)) < one_word
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_tile_fits_its_architecture(target):
+    a = torch.zeros(2, 64, 512, dtype=torch.bfloat16)
+    shared_kib = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64}[target]
+    for tile in matmul.TILES[target]:
+        binary = compiled(target, partial(matmul.scattered_matmul, a, a[0].T, None, 1, 2, tile))
+        used = binary.resources()
+        assert used.spilled_bytes == 0 and used.shared_bytes <= shared_kib * 1024, tile
 
 
 def test_other_aligned_layouts_move_128_bits_on_sm_90():
@@ -123,6 +147,9 @@ def test_the_other_branches_compile():
         philox.fill(x, layout, (126, 14, 1), "bernoulli", 0.5, 0, stream)
         philox.dropout(x, layout, (126, 14, 1), 0.5, stream)
         matmul.scattered_matmul(x, x[0].T, x[0, :, 0], 2, 2)
+        in_graph = stream._replace(on_device=(target_ids[:1].long(),) * 2)
+        philox.dropout(x.new_empty(4001), [[Span(9001, 7, 4001)]], (1,), 0.5, in_graph)
+        philox.fill(x, layout, (2**31, 14, 1), "normal", 0.5, 0, stream)
         for kind in KINDS:
             Reduce(boxes, kind)([flat, flat], [flat, flat])
-    assert len(binaries) == 14 + len(KINDS)
+    assert len(binaries) == 16 + len(KINDS)

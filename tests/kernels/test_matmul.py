@@ -20,10 +20,10 @@ CASES = [
 ]
 
 
-def check(device, dtype, has_bias, shape, n, dim, parts, lay_a, lay_b):
+def check(device, dtype, has_bias, shape, n, dim, parts, lay_a, lay_b, tile=None):
     a, b, bias = (torch.randn(s).to(device, dtype) for s in (shape, (shape[-1], n), (n,)))
     out = matmul.scattered_matmul(
-        lay_a(a), lay_b(b), strided(bias) if has_bias else None, dim, parts
+        lay_a(a), lay_b(b), strided(bias) if has_bias else None, dim, parts, tile
     )
     product = a.double() @ b.double() + has_bias * bias.double()
     expected = torch.cat([piece.flatten() for piece in product.chunk(parts, dim)])
@@ -47,19 +47,23 @@ def test_twin_serves_float64_and_products_already_in_order(device):
         check(device, torch.float32, True, shape, n, dim, 3, torch.clone, torch.clone)
 
 
-def test_roofline(monkeypatch):
-    h100 = matmul.FLOPS_PER_BYTE[9, 0]
-    assert matmul.roofline_favours_fusion(8192, 4096, 2300, h100)
-    assert not matmul.roofline_favours_fusion(8192, 4096, 2400, h100)
-    assert not matmul.roofline_favours_fusion(8, 4096, 512, h100)  # Reading b dominates.
-    for choice, dtype, expected in [
-        ("", torch.bfloat16, False),
-        ("torch", torch.bfloat16, False),
-        ("triton", torch.float32, True),
-        ("triton", torch.float64, False),
+def test_every_tile_gives_the_product(device):
+    every = {tile for tiles in matmul.TILES.values() for tile in tiles}
+    for tile in matmul.tiles_for(2) if device.type == "cuda" else every:
+        check(device, torch.bfloat16, True, *CASES[2], tile)
+
+
+def test_ranks_decide_on_fusing_from_what_they_share(monkeypatch):
+    for choice, dtype, device, expected in [
+        ("", torch.bfloat16, "cpu", False),
+        ("", torch.bfloat16, "cuda", True),
+        ("", torch.float32, "cuda", False),
+        ("torch", torch.bfloat16, "cuda", False),
+        ("triton", torch.float32, "cpu", True),
+        ("triton", torch.float64, "cpu", False),
     ]:
         monkeypatch.setenv("TSHARD_KERNELS", choice)
-        assert matmul.fusion_pays(8192, 4096, 512, dtype, "cpu") == expected
+        assert matmul.may_fuse(dtype, torch.device(device)) == expected
 
 
 def test_bad_operands_are_refused():

@@ -22,6 +22,11 @@ LAYOUTS = [
     ((5, 21), (21, 1), [chunk_spans(5, 4), chunk_spans(21, 1)], torch.clone),
     ((2, 20), (20, 1), [chunk_spans(2, 1), chunk_spans(20, 2)], torch.clone),
     ((), (), [], torch.clone),
+    # The stream's 24 threads cover whole rows of these, or they are one run.
+    ((50, 8), (8, 1), [chunk_spans(50, 2), chunk_spans(8, 2)], strided),
+    ((12, 41), (1, 12), [grouped_spans(2, 6, 2), chunk_spans(41, 2)], torch.clone),
+    ((75, 3), (3, 1), [chunk_spans(75, 2), chunk_spans(3, 2)], torch.clone),
+    ((26, 16), (16, 1), [chunk_spans(26, 2), chunk_spans(16, 1)], torch.clone),
 ]
 
 
@@ -87,8 +92,18 @@ def test_dropout_is_the_same_for_every_layout(device, case, dtype):
     torch.testing.assert_close(whole, (x.double() * kept / 0.7).to(dtype))
     for spans in itertools.product(*cuts):
         out, mask = philox.dropout(lay(shard_of(x, spans)), spans, strides, 0.3, STREAM)
-        assert mask.dtype == torch.bool and out.is_contiguous() and mask.is_contiguous()
+        assert mask.dtype == torch.bool and out.stride() == mask.stride()
         assert torch.equal(mask, shard_of(kept, spans)) and torch.equal(out, shard_of(whole, spans))
+
+
+def test_a_seed_on_the_device_gives_the_same_values(device):
+    state = torch.tensor([STREAM.seed - 2**64, STREAM.offset - 8], device=device)
+    in_graph = Stream(0, 8, STREAM.threads, (state[:1], state[1:]))
+    for shape in [(7,), (400,)]:
+        first, second = (
+            filled(shape, (1,), "uniform", 0, 1, s, device=device) for s in (STREAM, in_graph)
+        )
+        assert torch.equal(first, second)
 
 
 def test_a_shard_far_into_a_huge_tensor(device):
@@ -135,7 +150,8 @@ def test_reserve_advances_the_generator():
         (torch.float32, False, 12),
         (torch.float64, False, 20),
         (torch.float32, True, 12),
-        (torch.bfloat16, True, 16),
+        (torch.bfloat16, True, 12),
+        (torch.float64, True, 12),
     ]:
         assert philox.words_used(9 * 256, 256, dtype, dropout) == words
 
@@ -158,8 +174,7 @@ def test_equals_torch_on_one_gpu(kind, dtype, numel):
         got = filled(x.shape, (1,), kind, a, b, stream, dtype, "cuda")
         expected = x.bernoulli_(a) if kind == "bernoulli" else getattr(x, f"{kind}_")(a, b)
     torch.testing.assert_close(got, expected)
-    if kind != "dropout":  # How far dropout advances depends on the version of torch.
-        assert torch.cuda.default_generators[x.device.index].get_offset() == offset
+    assert torch.cuda.default_generators[x.device.index].get_offset() == offset
 
 
 def test_bad_arguments_are_refused():

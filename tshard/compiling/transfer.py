@@ -16,6 +16,7 @@ from torch import Tensor
 from tshard import collectives
 from tshard.compiling import ops, sizes
 from tshard.compiling.sizes import Sizes
+from tshard.kernels.backend import is_deterministic
 from tshard.mesh import Mesh
 from tshard.propagation.placements import SUM
 from tshard.propagation.regions import Piece, overlap
@@ -23,7 +24,7 @@ from tshard.propagation.spec import Coordinate, Spec, stride_order
 from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
 from tshard.tensor import mesh_in
-from tshard.transfer import NEUTRAL, is_deterministic, scatters_natively
+from tshard.transfer import NEUTRAL, scatters_natively
 
 
 class Held(NamedTuple):

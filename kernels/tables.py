@@ -1,0 +1,51 @@
+"""Small tables of integers that a kernel reads from its device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tshard.kernels import backend
+
+_CHUNK = 64  # Numbers that one launch takes as arguments.
+
+# A CUDA graph holds addresses, not tensors, and may be replayed at any time.
+_in_graphs: set[Tensor] = set()
+
+
+class Table:
+    """The same numbers on each device and stream that asks for them."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self.values = values
+        self._copies: dict[object, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if backend.is_capturing(device):
+            # A capture comes after its warm-up's work, so any stream's copy has arrived.
+            table = next((t for t in self._copies.values() if t.device == device), None)
+            if table is None:
+                return _written_by_graph(self.values, device)
+            _in_graphs.add(table)
+            return table
+        # An upload is ordered only on the stream that made it, so each stream has its own.
+        place = torch.cuda.current_stream(device) if device.type == "cuda" else device
+        if place not in self._copies:
+            self._copies[place] = _uploaded(self.values, device)
+        return self._copies[place]
+
+
+def _uploaded(values: Sequence[int], device: torch.device) -> Tensor:
+    # From pinned memory, the host need not wait for the work already in the stream.
+    host = torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
+def _written_by_graph(values: Sequence[int], device: torch.device) -> Tensor:
+    """Each replay writes the table anew, from arguments that are part of the graph."""
+    padded = [*values, *[0] * (-len(values) % _CHUNK)]
+    table = torch.empty(len(padded), dtype=torch.int64, device=device)
+    for start in range(0, len(padded), _CHUNK):
+        numbers = backend.opaque(padded[start : start + _CHUNK])
+        backend.launch("move.write_table", 1, table[start:], numbers, num_warps=1)
+    return table
