@@ -2,18 +2,29 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
-from tshard import overrides as _overrides  # noqa: F401  (Registers kernels with torch.)
-from tshard.checking import RanksDisagree
+from tshard.core.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
 from tshard.checkpoint.export import full_state_dict, save_safetensors
 from tshard.checkpoint.job import CheckpointError
 from tshard.checkpoint.materialize import init_parameters
 from tshard.checkpoint.reading import load_safetensors
 from tshard.checkpoint.training import load_checkpoint, save_checkpoint
-from tshard.costs import set_profile
-from tshard.creation import distribute_tensor, empty, full, ones, rand, randn, shard_batch, zeros
-from tshard.fused_matmul import matmul
-from tshard.interop import from_dtensor, to_dtensor
+from tshard.comm.costs import set_profile
+from tshard.core import overrides as _overrides  # noqa: F401  (Registers kernels with torch.)
+from tshard.core.checking import RanksDisagree
+from tshard.core.creation import (
+    distribute_tensor,
+    empty,
+    full,
+    ones,
+    rand,
+    randn,
+    shard_batch,
+    zeros,
+)
+from tshard.core.fused_matmul import matmul
+from tshard.core.shardwise import GatherWarning
+from tshard.display.pictures import draw
+from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.modules import shard_module
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
@@ -28,10 +39,8 @@ from tshard.propagation import (
     register_rule,
 )
 from tshard.propagation.graph.search import MemoryBudgetError
-from tshard.shardwise import GatherWarning
 from tshard.tools.dry_run import dry_run
 from tshard.tools.explain import explain
-from tshard.tools.pictures import draw
 from tshard.tools.simulate import simulate
 
 DTensor = ShardedTensor

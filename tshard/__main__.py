@@ -2,7 +2,7 @@
 
 import sys
 
-from tshard.cli import main
+from tshard.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

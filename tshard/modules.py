@@ -11,14 +11,16 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events, huggingface
-from tshard.creation import distribute_tensor
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard import events, huggingface
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import checking
+from tshard.core.creation import distribute_tensor
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
 from tshard.planning.plan import Plan
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Placement, Shard, describe
-from tshard.tensor import ShardedTensor, mesh_in, spec_of
 
 Layout = tuple[Placement, ...]
 _M = TypeVar("_M", bound=nn.Module)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard.mesh import mesh_like
+from tshard.comm.mesh import mesh_like
+from tshard.core.tensor import ShardedTensor, mesh_in, wrap
+from tshard.core.value import Value
 from tshard.propagation.placements import Partial, Replicate, Shard
 from tshard.propagation.spec import Spec, dense_strides, stride_order
-from tshard.tensor import ShardedTensor, mesh_in, wrap
 from tshard.transfer import in_order
-from tshard.value import Value
 
 VERSION = 1
 _KINDS = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}

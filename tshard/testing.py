@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import collectives, events
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
 from tshard.kernels.backend import compute_dtype
 from tshard.local.site import Deferred, Site, function_at
-from tshard.mesh import Mesh, mesh_of
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.choices import combine, partial_choices
 from tshard.propagation.placements import REDUCE_OPS, Partial

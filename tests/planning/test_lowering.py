@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tshard
 from tests.planning.support import Program, assert_close, check_lowered, mlp, whole
-from tshard import Replicate, Shard, complete_plan, dispatch
-from tshard.mesh import mesh_of
+from tshard import Replicate, Shard, complete_plan
+from tshard.comm.mesh import mesh_of
+from tshard.core import dispatch
 from tshard.planning.capture import capture
 from tshard.planning.making import summarise
 from tshard.planning.plan import Entry

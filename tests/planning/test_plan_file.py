@@ -7,7 +7,8 @@ import torch
 
 import tshard
 from tests.planning.support import assert_close, mlp, whole
-from tshard import Plan, Replicate, Shard, cli, complete_plan
+from tshard import Plan, Replicate, Shard, complete_plan
+from tshard.tools import cli
 
 FIXTURE = Path(__file__).with_name("plan-v1.json")
 X = torch.arange(128.0).view(8, 16).sin()

@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from tshard import Partial, Replicate, Shard, ShardedTensor
-from tshard.mesh import mesh_of
+from tshard.comm.mesh import mesh_of
 from tshard.propagation import LayoutError, Spec
 from tshard.tools.shards import shard_of
 

@@ -23,8 +23,8 @@ from tests.propagation.support import (
     sharded,
 )
 from tshard import Partial, Shard, ShardedTensor, events
+from tshard.comm.mesh import mesh_of
 from tshard.kernels import backend
-from tshard.mesh import mesh_of
 from tshard.propagation import Link, plan_transfer, transfer_cost
 
 TRITON = {"TRITON_INTERPRET": "1", "TSHARD_KERNELS": "triton"}

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import tshard
 from tests.oracle import TRITON, assert_same, data, place, with_gradients
-from tshard import Replicate, Shard, dispatch, events
+from tshard import Replicate, Shard, events
+from tshard.core import dispatch
 from tshard.kernels import backend
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.distributed(2, env=TRITON)]

@@ -6,8 +6,8 @@ from torch import nn
 import tshard
 from tests.oracle import TRITON, assert_same, data, everywhere, layouts, place
 from tshard import Shard, events
+from tshard.comm.mesh import mesh_of
 from tshard.kernels import backend
-from tshard.mesh import mesh_of
 
 DRAWS = [
     lambda x: F.dropout(x, 0.3),
@@ -67,7 +67,7 @@ def test_generators_are_compared_once(mesh, monkeypatch):
 def test_the_gpu_path_generates_only_a_shard(mesh, monkeypatch):
     """CPU tensors keep torch's own generator, so here they are sent down the GPU's path."""
     monkeypatch.setattr("tshard.local.random.BY_INDEX", ("cpu", "cuda"))
-    monkeypatch.setattr("tshard.dispatch.plans", {})
+    monkeypatch.setattr("tshard.core.dispatch.plans", {})
 
     def draw(layout):
         torch.manual_seed(3)

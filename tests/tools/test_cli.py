@@ -6,10 +6,10 @@ import pytest
 import torch.distributed as dist
 
 from tshard import CostProfile, Link
-from tshard import mesh as meshes
-from tshard.cli import main
+from tshard.comm import mesh as meshes
 from tshard.kernels.selfcheck import Result
 from tshard.tools import calibrate, doctor
+from tshard.tools.cli import main
 
 
 def test_doctor_passes_here(capsys):

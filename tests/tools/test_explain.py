@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tshard
 from tshard import Partial, Replicate, Shard, ShardedTensor, distribute_tensor, events, explain
+from tshard.core.tensor import spec_of
 from tshard.propagation import Spec, schemas, transfer_cost
-from tshard.tensor import spec_of
 
 pytestmark = pytest.mark.distributed(2)
 

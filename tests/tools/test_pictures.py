@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from tshard import Partial, Replicate, Shard, distribute_tensor, draw, events
+from tshard.display import pictures
 from tshard.propagation import LayoutError, Spec, Topology
-from tshard.tools import pictures
 
 GROUPED = r"""
 [5, 8] as [S(0), S(1, groups=2)] on 2 x 2 ranks

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import tshard
 from tshard import CostProfile, Link, Shard, set_profile
-from tshard import mesh as meshes
+from tshard.comm import mesh as meshes
 from tshard.propagation import CPU, INFINIBAND
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cost-profile-v1.json"

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tshard import events
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
+from tshard.core.value import settled
 from tshard.propagation.regions import runs
 from tshard.propagation.spec import Shape
-from tshard.tensor import ShardedTensor, mesh_in, spec_of
-from tshard.value import settled
 
 if TYPE_CHECKING:  # Torch's package takes a second to import.
     from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem

@@ -17,8 +17,8 @@ from tshard.checkpoint import job
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import meta_names
 from tshard.checkpoint.reading import INDEX_FILE, SINGLE_FILE
+from tshard.core.tensor import ShardedTensor
 from tshard.propagation.call import map_leaves
-from tshard.tensor import ShardedTensor
 
 _PART_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 

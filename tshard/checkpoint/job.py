@@ -9,8 +9,9 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from tshard import collectives, events
-from tshard.mesh import mesh_like
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import mesh_like
 
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]

@@ -8,10 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from tshard import _torch, huggingface
+from tshard import huggingface
+from tshard._torch import state_dicts
 from tshard.checkpoint import job
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
 from tshard.modules import names_by_tensor, replace_tensor
-from tshard.tensor import ShardedTensor, mesh_in, spec_of
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -93,7 +94,7 @@ def _initialise(model: nn.Module, names: Iterable[str]) -> None:
         if pretrained is not None:
             huggingface.initialise(pretrained, module)
         else:
-            _torch.reset_parameters(module)
+            state_dicts.reset_parameters(module)
 
     with torch.no_grad():
         visit(model, None)

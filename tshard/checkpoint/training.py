@@ -20,12 +20,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tshard import _torch
+from tshard._torch import state_dicts
 from tshard.checkpoint import job
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
+from tshard.core.tensor import ShardedTensor
 from tshard.propagation.call import leaves
-from tshard.tensor import ShardedTensor
 
 VERSION = 1
 _INDEX = ".metadata"
@@ -142,19 +142,19 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
     state = read({key: _blank(stored) for key, stored in small.items()})
     job.on_every_rank(doing, lambda: _check_model(model, saved("model.")))
     if optimizer is not None:
-        groups = _torch.unflatten(state, index.planner_data).get("optimizer", {})
+        groups = state_dicts.unflatten(state, index.planner_data).get("optimizer", {})
         kind = state.get("tshard.optimizer")
         job.on_every_rank(doing, lambda: _check_groups(optimizer, model, groups, kind))
 
     materialize(model, to_load=set(model.state_dict()))
     own = model.state_dict()
-    large, places = _torch.flatten({"model": own})
+    large, places = state_dicts.flatten({"model": own})
     if optimizer is not None:
         parameters = dict(model.named_parameters())
         for key, stored in saved("optimizer.state.").items():
             _, _, name, field, *_ = index.planner_data[key]
             large[key] = _blank(stored, None if field == "step" else parameters.get(name))
-    tree = _torch.unflatten(state | read(large), (index.planner_data or {}) | places)
+    tree = state_dicts.unflatten(state | read(large), (index.planner_data or {}) | places)
     own.update(tree.get("model", {}))
     model.load_state_dict(own)  # Tensors are in place already, but hooks and extra state are not.
     if optimizer is not None:
@@ -211,7 +211,7 @@ def _blank(stored: Any, parameter: Tensor | None = None) -> Tensor | None:
 
 
 def _check_model(model: nn.Module, saved: dict[str, Any]) -> None:
-    own, _ = _torch.flatten({"model": model.state_dict()})
+    own, _ = state_dicts.flatten({"model": model.state_dict()})
     if missing := [key for key in own if key not in saved]:
         raise CheckpointError(f"it lacks {job.some(missing)}")
     if unexpected := [key for key in saved if key not in own]:

@@ -10,17 +10,24 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tshard import _torch, joining
+from tshard._torch import dynamo
+from tshard.comm.mesh import Mesh, mesh_of
 from tshard.compiling import sizes
 from tshard.compiling.sizes import Sizes, Untraceable
 from tshard.compiling.transfer import Held, copy_of, move
 from tshard.compiling.value import Traced, value_of, whole, wrap
-from tshard.conversions import gradient_layout, gradient_spec, packed, target_of, terms_averaged
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard.core import joining
+from tshard.core.conversions import (
+    gradient_layout,
+    gradient_spec,
+    packed,
+    target_of,
+    terms_averaged,
+)
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, mesh_in
 from tshard.propagation.spec import Spec
 from tshard.propagation.transfers import detour
-from tshard.tensor import ShardedTensor, mesh_in
 
 _ready: set[Mesh] = set()
 named_meshes: dict[str, Mesh] = {}
@@ -44,7 +51,7 @@ def prepared(mesh: Mesh) -> Mesh:
             "call the function only where device_mesh.get_coordinate() is not None",
         )
     if mesh not in _ready:
-        with _torch.untraced():
+        with dynamo.untraced():
             for chosen in range(1, 2**mesh.ndim):
                 axes = tuple(axis for axis in mesh.axes if chosen >> axis & 1)
                 if all(mesh.shape[axis] > 1 for axis in axes):
@@ -54,8 +61,8 @@ def prepared(mesh: Mesh) -> Mesh:
 
 
 def _mesh_of(device_mesh: Any) -> Mesh:
-    with _torch.untraced():
-        return prepared(mesh_of(_torch.real_object(device_mesh)))
+    with dynamo.untraced():
+        return prepared(mesh_of(dynamo.real_object(device_mesh)))
 
 
 def redistribute(
@@ -132,7 +139,7 @@ class _ToLocal(Function):
 
 
 def _join(local: Tensor, spec: Spec, shape: Sequence[Any], gradient: Any = None) -> ShardedTensor:
-    _torch.keep_collectives_in_forward()  # Backward may meet no other op on sharded tensors.
+    dynamo.keep_collectives_in_forward()  # Backward may meet no other op on sharded tensors.
     spec = packed(spec)
     return _FromLocal.apply(local, spec, sizes.conformed(spec, shape), gradient)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -160,17 +167,17 @@ class _FromLocal(Function):
 def from_local(local: Tensor, device_mesh: Any, *args: Any) -> ShardedTensor:
     """Dynamo steps through this, and puts a single call in its graph."""
     _allow_in_graph()
-    if not _torch.GRAPHS_HOLD_MESHES:
+    if not dynamo.GRAPHS_HOLD_MESHES:
         device_mesh = _name_for_graph(device_mesh)
     return _from_local(local, device_mesh, *args)
 
 
-@_torch.run_while_tracing
+@dynamo.run_while_tracing
 def _name_for_graph(device_mesh: Any) -> str:
     return name_of(_mesh_of(device_mesh))
 
 
-@_torch.run_while_tracing
+@dynamo.run_while_tracing
 def _allow_in_graph() -> None:
     """Not on import, because importing Dynamo takes seconds."""
     torch.compiler.allow_in_graph(_from_local)
@@ -187,7 +194,7 @@ def _from_local(
 ) -> ShardedTensor:
     if isinstance(device_mesh, str):
         device_mesh = named_meshes[device_mesh].device_mesh
-    if isinstance(local, ShardedTensor) or not _torch.is_traced(local):
+    if isinstance(local, ShardedTensor) or not dynamo.is_traced(local):
         return joining.from_local(
             local, device_mesh, placements, run_check, shape, stride, grad_placements
         )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch, gradients
+from tshard._torch import dynamo, subclass
+from tshard.comm.mesh import Mesh, common_mesh
 from tshard.compiling import shapes, sizes
 from tshard.compiling.site import TracedSite, function_for
 from tshard.compiling.sizes import SYMBOLS, Sizes, Untraceable
 from tshard.compiling.transfer import Held, copy_of, move, transfer
 from tshard.compiling.value import Traced, settle, value_of, whole, wrap
-from tshard.conversions import packed
-from tshard.local import Deferred
-from tshard.mesh import Mesh, common_mesh
-from tshard.operands import (
+from tshard.core import gradients
+from tshard.core.conversions import packed
+from tshard.core.operands import (
     Args,
     Kwargs,
     axes_to_settle,
@@ -28,20 +28,21 @@ from tshard.operands import (
     useful_decomposition,
     wrap_results,
 )
+from tshard.core.tensor import ShardedTensor, mesh_in
+from tshard.core.value import is_dense
+from tshard.local import Deferred
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.propagate import Selection, select, stands_for_parameter, whole_part
 from tshard.propagation.registry import parts_of
 from tshard.propagation.rules.pointwise import is_pointwise
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, mesh_in
-from tshard.value import is_dense
 
 
 def dispatch(op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     from tshard.compiling.special import handler_for  # Its handlers call back into this module.
 
-    _torch.keep_collectives_in_forward()
+    dynamo.keep_collectives_in_forward()
     return (handler_for(op) or run)(op, args, kwargs or {})
 
 
@@ -58,7 +59,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
             gradients.watch_plain(tensor)
         operands.append(value.now if value else whole(tensor, meshes[0]))
     call = _example_call(op, args, kwargs, [held.spec for held in operands])
-    with _torch.untraced():
+    with dynamo.untraced():
         selection = _plan(call, wanted)
     if selection is None and (function := useful_decomposition(call)):
         result = function(*args, **kwargs)
@@ -82,7 +83,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
 
 def _example_call(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> Call:
     def example(number: Any) -> Any:
-        known = _torch.example_of(number)
+        known = dynamo.example_of(number)
         if known is None and is_pointwise(op):  # Nothing is linear in a number that may be NaN.
             return {torch.SymFloat: math.nan, torch.SymInt: 0}.get(type(number), False)
         if isinstance(number, torch.SymInt) or known is None:
@@ -111,7 +112,7 @@ def _plan(call: Call, wanted: Spec | None) -> Selection | None:
 def _own(result: Any, call: Call) -> Any:
     """The op itself would return new tensors, with its own choice of strides."""
     try:
-        with _torch.untraced():
+        with dynamo.untraced():
             specs = call.results
     except (NotImplementedError, InvalidCall):
         specs = ()
@@ -130,7 +131,7 @@ def _own(result: Any, call: Call) -> Any:
 
 
 def _run_lifted(op: Op, args: Args, kwargs: Kwargs, meshes: Sequence[Mesh]) -> Any:
-    with _torch.untraced():
+    with dynamo.untraced():
         mesh = common_mesh(meshes)
     if mesh is None:
         shown = " and ".join(f"a {mesh}" for mesh in meshes)
@@ -176,7 +177,7 @@ class _Execution:
     ) -> None:
         self.call, self.selection, self.moved = call, selection, moved
         self.args, self.kwargs, self.mesh = args, kwargs, mesh_in(call.operands[0])
-        self.function: Callable[..., Any] = _torch.kernel_of(call.op)
+        self.function: Callable[..., Any] = subclass.kernel_of(call.op)
         if selection is None:
             return
         geometry = shapes.result_geometry(call, args, kwargs)

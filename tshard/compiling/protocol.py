@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
-from tshard import _torch, conversions, creation, dispatch, gradients, joining
+from tshard._torch import dynamo, subclass
 from tshard.compiling import sizes
 from tshard.compiling import value as traced
 from tshard.compiling.conversions import name_of, named_meshes, prepared
 from tshard.compiling.transfer import Held
 from tshard.compiling.value import Traced
+from tshard.core import conversions, creation, dispatch, gradients, joining
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.core.value import Value
 from tshard.propagation import registry
 from tshard.propagation.placements import Partial, Placement, Replicate, Shard
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
-from tshard.value import Value
 
 _INNER = ["_shard"]
 
@@ -48,11 +49,11 @@ def flatten(tensor: ShardedTensor) -> tuple[list[str], Layout]:
     if value.is_traced:
         return _INNER, _layout(value.spec, value.has_eager_mirrors)
     spec = spec_of(tensor)
-    if spec.shard_axes and not spec.is_parameter and _torch.is_making_graph():
+    if spec.shard_axes and not spec.is_parameter and dynamo.is_making_graph():
         # A shard may keep its size when the whole does not. Dynamo would then hold it fixed on
         # just that rank, and the ranks would no longer compile at the same times.
         dims = {dim for dim in range(spec.ndim) if spec.axes_of(dim)}
-        _torch.prefer_symbolic(value.freshen().local, dims)
+        dynamo.prefer_symbolic(value.freshen().local, dims)
     return _INNER, _layout(spec, bool((value.root or value).mirrors))
 
 
@@ -60,7 +61,7 @@ def unflatten(
     inner: dict[str, Tensor], layout: Layout, shape: Sequence[Any], strides: Sequence[Any]
 ) -> ShardedTensor:
     shard, mesh = inner["_shard"], named_meshes[layout.mesh]
-    if type(shard) is Tensor or not _torch.is_traced(shard):
+    if type(shard) is Tensor or not dynamo.is_traced(shard):
         spec = Spec(mesh, shape, layout.placements, shard.dtype, strides, layout.is_parameter)
         value = Value(spec, shard)
         value.exposed = True  # It may be saved for backward, or be a view of an input.
@@ -143,19 +144,19 @@ def install() -> None:
     for name, member in {
         "_shard": property(_lend_shard, _replace_shard),
         "__tensor_flatten__": flatten,
-        "__tensor_unflatten__": _torch.HiddenFromModuleTo(unflatten),
+        "__tensor_unflatten__": subclass.HiddenFromModuleTo(unflatten),
         "__coerce_tangent_metadata__": guess_gradient,
         "_stable_hash_for_caching": cache_key,
     }.items():
         setattr(ShardedTensor, name, member)
     for kind, fields in {Shard: "dim groups unit", Replicate: "", Partial: "reduce_op p"}.items():
         members = f"is_shard is_replicate is_partial {fields}".split()
-        _torch.allow_as_constant(kind, _as_code, members)
+        dynamo.allow_as_constant(kind, _as_code, members)
     # For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
     Tensor.__coerce_same_metadata_as_tangent__ = conform_gradient  # type: ignore[attr-defined]
-    _torch.allow_meshes_in_graphs()
+    dynamo.allow_meshes_in_graphs()
     for function in _eager_entries():
-        _torch.keep_from_dynamo(function)
+        dynamo.keep_from_dynamo(function)
 
 
 def _eager_entries() -> Iterator[Any]:

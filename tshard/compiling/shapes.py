@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch
+from tshard._torch import dynamo
 from tshard.compiling import sizes
 from tshard.compiling.sizes import SYMBOLS, Sizes
 from tshard.propagation.call import Call, leaves, map_leaves
@@ -25,19 +25,19 @@ def result_geometry(call: Call, args: Any, kwargs: Any) -> list[tuple[Sizes, Siz
     tensors = list(leaves((args, kwargs), Tensor))
     geometry = [(*tensor.shape, *tensor.stride()) for tensor in tensors]
     if next(leaves((args, kwargs, geometry), SYMBOLS), None) is None:
-        with _torch.untraced():
+        with dynamo.untraced():
             return [(spec.shape, spec.strides) for spec in call.results]
 
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    with _torch.untraced(), _torch.fake_mode_of(tensors):
+    with dynamo.untraced(), dynamo.fake_mode_of(tensors):
         args, kwargs = map_leaves(blank, (args, kwargs), Tensor)
         if "device" in kwargs:
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         results = meta_kernel(call.op)(*args, **kwargs)
     return [
-        (tuple(map(_torch.track, result.shape)), tuple(map(_torch.track, result.stride())))
+        (tuple(map(dynamo.track, result.shape)), tuple(map(dynamo.track, result.stride())))
         for result in leaves(results, Tensor)
     ]
 

@@ -13,13 +13,13 @@ from tshard.compiling import ops, sizes
 from tshard.compiling.shapes import Shaped
 from tshard.compiling.sizes import Sizes, Untraceable
 from tshard.compiling.transfer import Held, move, stack_of
+from tshard.core.tensor import mesh_in
 from tshard.kernels.boxes import Span
 from tshard.local.site import Function, Site, function_at, has_local_form
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.propagate import Selection
 from tshard.propagation.rules.pointwise import is_random_fill
 from tshard.propagation.spec import Spec
-from tshard.tensor import mesh_in
 
 # Local forms that learn sizes only from `Site.shape` and `Site.spans`, and so suit any size.
 _SYMBOLIC = """

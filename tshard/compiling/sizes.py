@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from tshard import _torch
+from tshard._torch import dynamo
 from tshard.propagation.spec import Coordinate, Shape, Spec, stride_order
 
 Sizes = tuple[Any, ...]  # Of ints and SymInts.
@@ -29,7 +29,7 @@ class Untraceable(NotImplementedError):
 
 def hint(size: Any) -> int:
     """The size in the example, without a guard."""
-    known = _torch.example_of(size) if isinstance(size, SymInt) else size
+    known = dynamo.example_of(size) if isinstance(size, SymInt) else size
     if known is None:
         raise Untraceable(f"an op on sharded tensors in which the size {size} depends on data")
     return int(known)
@@ -68,7 +68,7 @@ def conformed(spec: Spec, shape: Sequence[Any]) -> Sizes:
     for dim, size in enumerate(sizes):
         if isinstance(size, SymInt):
             parts = even_parts(spec, dim)
-            if parts is None or _torch.is_constant(size):
+            if parts is None or dynamo.is_constant(size):
                 sizes[dim] = fixed(size)
             elif parts > 1:
                 require_equal(size % parts, 0, spec)

@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch, randomness
+from tshard._torch import autograd, dynamo, subclass
 from tshard.compiling import ops, sizes
 from tshard.compiling.dispatch import run
 from tshard.compiling.sizes import Untraceable
 from tshard.compiling.transfer import Held
 from tshard.compiling.value import Traced, settled, value_of, wrap
+from tshard.core import randomness
+from tshard.core.operands import Args, Kwargs
+from tshard.core.tensor import ShardedTensor, mesh_in
+from tshard.core.value import is_dense
 from tshard.kernels.boxes import extent
 from tshard.local.networks import PickedGradient
-from tshard.operands import Args, Kwargs
 from tshard.propagation.call import leaves
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, mesh_in
-from tshard.value import is_dense
 
 aten = torch.ops.aten
 Handler = Callable[[Op, Args, Kwargs], Any]
@@ -53,7 +54,7 @@ def _draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     schema = schema_of(op)
     given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
     if given.get("dropout_p", 1):
-        with _torch.untraced():
+        with dynamo.untraced():
             randomness.check_generators(op, mesh_in(_first_spec(args, kwargs)), None)
     return run(op, args, kwargs)
 
@@ -95,7 +96,7 @@ def _view_in_place(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     if functional is None or schema_of(op).name in ("resize", "resize_as", "set"):
         raise Untraceable(f"{op} on {_first_spec(args, kwargs)}, which replaces its storage")
     result = functional(*args, **kwargs)
-    _torch.copy_metadata(tensor, result)
+    subclass.copy_metadata(tensor, result)
     tensor._value = result._value
     return tensor  # type: ignore[no-any-return]
 
@@ -147,7 +148,7 @@ def _embedding(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _embedding_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """No operand says how the table is sharded, so ask autograd where this gradient is going."""
-    node = _torch.next_node()
+    node = autograd.next_node()
     wanted = node.metadata.get("tshard.table") if node else None
     fits = wanted and wanted.mesh is _first_spec(args, kwargs).mesh and not wanted.partial_axes
     return run(op, args, kwargs, wanted if fits else None)

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tshard import collectives
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh
 from tshard.compiling import ops, sizes
 from tshard.compiling.sizes import Sizes
+from tshard.core.tensor import mesh_in
 from tshard.kernels.backend import is_deterministic
-from tshard.mesh import Mesh
 from tshard.propagation.placements import SUM
 from tshard.propagation.regions import Piece, overlap
 from tshard.propagation.spec import Coordinate, Spec, stride_order
 from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
-from tshard.tensor import mesh_in
 from tshard.transfer import NEUTRAL, scatters_natively
 
 

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from tshard import _torch
+from tshard._torch import autograd, subclass
+from tshard.comm.mesh import Mesh
 from tshard.compiling import sizes
 from tshard.compiling.sizes import Sizes, Untraceable
 from tshard.compiling.transfer import Held, copy_of, move, transfer
-from tshard.mesh import Mesh
+from tshard.core.tensor import ShardedTensor, mesh_in
+from tshard.core.value import overlaps_itself
 from tshard.propagation.placements import REPLICATE
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, mesh_in
-from tshard.value import overlaps_itself
 
 Function = Callable[[Tensor], Tensor]
 
@@ -39,7 +39,7 @@ class Traced:
     def __init__(self, held: Held, strides: Sizes | None = None, is_input: bool = False) -> None:
         self.shown = self.now = held
         self.strides = sizes.dense_strides(held.shape, held.spec) if strides is None else strides
-        self.born = None if is_input else _torch.backward_pass_id()
+        self.born = None if is_input else autograd.backward_pass_id()
         self.base: Traced | None = None  # The root, unless this is one.
         self.views: list[tuple[Traced, Traced, Function]] = []  # To redo when the root settles.
 
@@ -86,7 +86,7 @@ class Traced:
 
     def become(self, held: Held) -> None:
         self.now, self.scattered = held, None
-        if self.born == _torch.backward_pass_id():
+        if self.born == autograd.backward_pass_id():
             self.shown = held
 
     def note_write(self) -> None:
@@ -171,7 +171,7 @@ def wrap(value: Traced, base: Tensor | None = None) -> ShardedTensor:
         with torch.inference_mode(base.is_inference()):
             return wrap(value)
     spec, shape, shard = value.shown
-    tensor = _torch.make_wrapper(
+    tensor = subclass.make_wrapper(
         ShardedTensor, shape, value.strides, None, None, spec.dtype, torch.strided, shard.device
     )
     # Torch looks this up on the instance, so eager tensors pay nothing for the choice.

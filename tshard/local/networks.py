@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch
+from tshard._torch import dynamo, subclass
 from tshard.kernels import backend, embedding, norms, softmax
 from tshard.kernels.boxes import Span, global_size, to_local
 from tshard.local.site import Deferred, Function, Site, local
@@ -76,8 +76,10 @@ def _check_range(site: Site, indices: Tensor, size: int, ignored: int | None = N
     bad = (indices < 0) | (indices >= size)
     if ignored is not None:
         bad &= indices != ignored
-    if indices.device.type != "cpu" or _torch.is_traced(indices):
-        _torch.assert_later(~bad.any(), f"{site.call.op}: index out of range; use 0 to {size - 1}")
+    if indices.device.type != "cpu" or dynamo.is_traced(indices):
+        subclass.assert_later(
+            ~bad.any(), f"{site.call.op}: index out of range; use 0 to {size - 1}"
+        )
     elif bad.any():
         raise IndexError(
             f"{site.call}: index {indices[bad][0].item()} is out of range; use 0 to {size - 1}"

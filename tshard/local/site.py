@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch, collectives, events
+from tshard import events
+from tshard._torch import subclass
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh
 from tshard.kernels.boxes import Span
-from tshard.mesh import Mesh
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.placements import Partial
 from tshard.propagation.propagate import Selection
@@ -52,7 +54,7 @@ class Site:
     def __init__(self, call: Call, selection: Selection, mesh: Mesh, here: Coordinate) -> None:
         self.call, self.selection, self.mesh, self.here = call, selection, mesh, here
         self.inputs, self.outputs = selection.input_specs, selection.output_specs
-        self.op = _torch.kernel_of(call.op)
+        self.op = subclass.kernel_of(call.op)
         self.strategy = selection.considered.cheapest()[0]
         self.exchange_axes = self.strategy.exchange_axes
 
@@ -133,7 +135,7 @@ def function_for(call: Call, selection: Selection | None) -> Function:
     if mesh.coordinate is None:
         return _from_outside(call, mesh)
     if selection is None:
-        return _torch.kernel_of(call.op)
+        return subclass.kernel_of(call.op)
     return function_at(Site(call, selection, mesh, mesh.coordinate))
 
 

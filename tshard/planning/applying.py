@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from tshard import events
-from tshard.mesh import Mesh
+from tshard.comm.mesh import Mesh
+from tshard.core.tensor import ShardedTensor
 from tshard.planning.naming import replace_inputs, replace_leaves
 from tshard.planning.plan import Entry, Plan, describe_tensor
-from tshard.tensor import ShardedTensor
 
 
 def check_fit(plan: Plan, model: nn.Module, mesh: Mesh) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tshard import events
-from tshard._torch import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
+from tshard._torch.subclass import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.graph import Graph, Node, Role, Value

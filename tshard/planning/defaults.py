@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tshard.mesh import Mesh
+from tshard.comm.mesh import Mesh
 from tshard.planning.capture import NotCapturable, capture
 from tshard.planning.making import TIME_LIMIT, on_first_rank, solve
 from tshard.planning.plan import Layout, Plan

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events
-from tshard.conversions import fit, moved, packed
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import checking
+from tshard.core.conversions import fit, moved, packed
+from tshard.core.tensor import ShardedTensor, wrap
+from tshard.core.value import Value
 from tshard.modules import shard_module
 from tshard.planning.applying import check_fit
 from tshard.planning.capture import Capture, capture
@@ -27,9 +31,7 @@ from tshard.propagation.graph.encoding import decode, fingerprint
 from tshard.propagation.graph.graph import Node, Role
 from tshard.propagation.graph.prediction import traffic
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, wrap
 from tshard.transfer import move
-from tshard.value import Value
 
 _MOST_VARIANTS = 8
 

@@ -14,10 +14,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import collectives, events
-from tshard.conversions import lifted
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core.conversions import lifted
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor
 from tshard.modules import layouts_in
 from tshard.planning.capture import Capture, capture
 from tshard.planning.naming import name_inputs
@@ -34,7 +36,6 @@ from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.graph.space import Space
 from tshard.propagation.strategies import Strategy
 from tshard.propagation.topology import Topology
-from tshard.tensor import ShardedTensor
 
 RANKS_PER_HOST = 8
 TIME_LIMIT = 40.0

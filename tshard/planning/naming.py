@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tshard._torch import pytree
+from tshard._torch.subclass import pytree
 
 PLAIN = (bool, int, float, str, type(None))
 Change = Callable[[str, Tensor], Any]

@@ -130,7 +130,8 @@ class Plan(Mapping[str, Layout]):
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, with a picture of each layout."""
-        from tshard.tools import pages, plan_page
+        from tshard.display import pages
+        from tshard.planning import plan_page
 
         pages.save(path, "tshard plan", plan_page.plan_body(self))
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tshard.layouts import make_spec
+from tshard.core.layouts import make_spec
 from tshard.planning.plan import Entry, Layout, Plan, Solution, describe_tensor
 from tshard.propagation.documents import read_document, write_document
 from tshard.propagation.graph.prediction import Traffic

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tshard import _torch, events, local
-from tshard.conversions import fit
-from tshard.mesh import Mesh
-from tshard.operands import takes_gaps
+from tshard import events, local
+from tshard._torch import subclass
+from tshard.comm.mesh import Mesh
+from tshard.core.conversions import fit
+from tshard.core.operands import takes_gaps
+from tshard.core.value import is_dense
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.costs import route
 from tshard.propagation.graph.graph import Graph, Node, Role, Value
@@ -19,7 +21,6 @@ from tshard.propagation.propagate import Selection
 from tshard.propagation.spec import Spec
 from tshard.propagation.strategies import OpStrategy, Strategy
 from tshard.transfer import in_order, transfer_of
-from tshard.value import is_dense
 
 Registers = list[Any]  # This rank's shard of each value, while that is needed.
 Instruction = Callable[[Registers], None]
@@ -101,7 +102,7 @@ class Program:
         """From the operands' shards to the results' shards."""
         operation, strategy = node.operation, self.strategies[node]
         if operation.call is None:
-            kernel = _torch.kernel_of(operation.op)
+            kernel = subclass.kernel_of(operation.op)
         else:
             considered = OpStrategy([strategy])
             selection = Selection(strategy.input_specs, strategy.output_specs, 0.0, considered)

@@ -16,13 +16,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard import collectives, events
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.display.units import show_bytes, show_seconds
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
 from tshard.propagation.profiles import CostProfile, Link
 from tshard.propagation.spec import Spec
 from tshard.propagation.transfers import plan_transfer
-from tshard.tools.units import show_bytes, show_seconds
 from tshard.transfer import transfer_of
 
 _MOVES: list[tuple[Placement, Placement]] = [

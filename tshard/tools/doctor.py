@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.creation import distribute_tensor
+from tshard.core.creation import distribute_tensor
 from tshard.kernels.backend import twins
 from tshard.kernels.selfcheck import check_all
 from tshard.propagation.placements import Shard

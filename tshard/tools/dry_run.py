@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard import _torch
-from tshard.mesh import assume_cluster
+from tshard._torch import c10d
+from tshard.comm.mesh import assume_cluster
 from tshard.propagation.profiles import H100_NVLINK, CostProfile, find_profile
 from tshard.tools import ranks
 from tshard.tools.explain import explain
@@ -65,7 +65,7 @@ def _play(
     profile: CostProfile,
     ranks_per_host: int,
 ) -> Report:
-    _torch.init_fake_group(rank, math.prod(shape))
+    c10d.init_fake_group(rank, math.prod(shape))
     try:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
         reset_rank()

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tshard import _torch, events
+from tshard import events
+from tshard._torch import autograd
 from tshard.propagation.call import Call
 from tshard.propagation.choices import all_choices, combine
 from tshard.propagation.placements import describe
@@ -65,7 +66,7 @@ def explain() -> Iterator[Report]:
 
 
 def _located(entry: Entry) -> Entry:
-    is_backward = _torch.backward_pass_id() >= 0
+    is_backward = autograd.backward_pass_id() >= 0
     return replace(entry, is_backward=is_backward, **origins.current()._asdict())
 
 

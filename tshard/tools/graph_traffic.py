@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tshard import _torch, events
-from tshard.mesh import find_group
+from tshard import events
+from tshard._torch import c10d
+from tshard.comm.mesh import find_group
 
 # The compiler turns some into forms that work in place, or write to a given buffer.
 _KINDS = {
@@ -29,7 +30,7 @@ _observers: list[Callable[[events.Traffic], None]] = []
 def watching(observer: Callable[[events.Traffic], None]) -> Iterator[None]:
     with ExitStack() as stack:
         if not _observers:
-            stack.enter_context(_torch.before_functional_collectives(_KINDS, _announce))
+            stack.enter_context(c10d.before_functional_collectives(_KINDS, _announce))
         _observers.append(observer)
         stack.callback(_observers.remove, observer)
         yield

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tshard import _torch
+from tshard._torch import subclass
+from tshard.core.tensor import ShardedTensor
 from tshard.propagation import call
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import schema_of
-from tshard.tensor import ShardedTensor
 
 _PLANNER = os.path.dirname(call.__file__) + os.sep
 _MOST_KNOWN_BYTES = 32 << 20
@@ -56,10 +56,12 @@ def _attention(
     if attn_mask is not None and (attn_mask.requires_grad or attn_mask.ndim not in (2, 4)):
         return None
     bias = None if attn_mask is None else attn_mask.to(query.dtype)
-    return _torch.fused_attention(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)[0]
+    return subclass.fused_attention(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)[
+        0
+    ]
 
 
-class Bookkeeper(_torch.DispatchMode):
+class Bookkeeper(subclass.DispatchMode):
     """Runs each local op, and keeps track of memory and of the values that can be known."""
 
     def __init__(self) -> None:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tshard import _torch, events
+from tshard import events
+from tshard._torch import autograd
 
 
 class Line(NamedTuple):
@@ -49,7 +50,7 @@ _TYPED_CODE = ("<stdin>", "<string>", "<doctest")
 def tracing() -> Iterator[None]:
     """Have the autograd nodes that are made in the block remember their origin."""
     try:
-        with _torch.nodes_remembering(_remember):
+        with autograd.nodes_remembering(_remember):
             yield
     finally:
         _latest.clear()
@@ -66,12 +67,14 @@ def _remember() -> list[str]:
 
 def current() -> Origin:
     frames = list(_frames(sys._getframe(1)))
-    node = _torch.running_node()
+    node = autograd.running_node()
     if node is None:
         return _origin_of(frames)
     # Recomputation, hooks and the user's own backward functions have lines of their own.
     codes = [frame.f_code for frame in frames]
-    inner = frames[: codes.index(_torch.BACKWARD_CODE)] if _torch.BACKWARD_CODE in codes else frames
+    inner = (
+        frames[: codes.index(autograd.BACKWARD_CODE)] if autograd.BACKWARD_CODE in codes else frames
+    )
     live, forward = _origin_of(inner), _forward_origin(node)
     if live.line is not None:
         return live._replace(caller=live.caller or (forward and forward.caller))
@@ -82,7 +85,7 @@ def _forward_origin(node: Any) -> Origin | None:
     # A parameter's node can outlive a step, and so be older than the block.
     parameter = getattr(node, "variable", None)
     owner = None if parameter is None else _owners.get(parameter)
-    origin: Origin | None = getattr(_torch.remembered_by(node), "origin", None)
+    origin: Origin | None = getattr(autograd.remembered_by(node), "origin", None)
     return origin or (_latest.get(owner) if owner else None)
 
 
@@ -95,7 +98,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 def _origin_of(frames: list[FrameType]) -> Origin:
     shown = [frame for frame in frames if not _is_plumbing(frame)]
     own = next((frame for frame in shown if not _is_installed(frame.f_code.co_filename)), None)
-    calls = [frame for frame in frames if frame.f_code is _torch.MODULE_CALL_CODE]
+    calls = [frame for frame in frames if frame.f_code is autograd.MODULE_CALL_CODE]
     return Origin(
         _line(shown[0]) if shown else None,
         _line(own) if own and own is not shown[0] else None,

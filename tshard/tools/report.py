@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tshard.display import pages
+from tshard.display.pictures import draw
+from tshard.display.units import show_bytes, show_count, show_seconds
 from tshard.propagation.placements import Placement, describe
 from tshard.propagation.spec import Shape, Spec
-from tshard.tools import pages
 from tshard.tools.origins import Line
-from tshard.tools.pictures import draw
-from tshard.tools.units import show_bytes, show_count, show_seconds
 
 _MOST_ITEMS = 3  # Of a bucket's tensors, or a list op's operands, in one row.
 

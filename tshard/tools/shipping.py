@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.tensor import ShardedTensor, spec_of
+from tshard.core.tensor import ShardedTensor, spec_of
 
 
 def dumps(value: object, what: str) -> bytes:

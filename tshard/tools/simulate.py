@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard.mesh import forget_clusters
+from tshard.comm.mesh import forget_clusters
 from tshard.tools import ranks
 
 T = TypeVar("T")

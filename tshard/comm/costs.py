@@ -6,8 +6,9 @@ import os
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import collectives, events
-from tshard.mesh import assume_cluster, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import assume_cluster, mesh_of
 from tshard.propagation.profiles import CostProfile, find_profile
 
 

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tshard import checking, gradients
-from tshard.op_plan import plan_op
+from tshard.core import checking, gradients
+from tshard.core.op_plan import plan_op
+from tshard.core.shardwise import Form, OpPlan
+from tshard.core.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
+from tshard.core.value import Value
 from tshard.propagation import registry
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.rules.lists import each_pointwise
 from tshard.propagation.rules.pointwise import pointwise
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
-from tshard.shardwise import Form, OpPlan
-from tshard.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
-from tshard.value import Value
 
 MOST_PLANS = 4096
 
@@ -45,7 +45,7 @@ _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PL
 
 
 def _describe(op: Op) -> _OpInfo:
-    from tshard.special import handler_for  # Its handlers call back into this module.
+    from tshard.core.special import handler_for  # Its handlers call back into this module.
 
     ignores_numbers = registry.find_rule(op) in (pointwise, each_pointwise)
     info = _infos[id(op)] = _OpInfo(op, handler_for(op), ignores_numbers)

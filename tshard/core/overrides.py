@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tshard.core.tensor import ShardedTensor
 from tshard.propagation.schemas import Op, composite_kernel
-from tshard.tensor import ShardedTensor
 
 aten = torch.ops.aten
 

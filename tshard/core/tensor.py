@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import _torch
-from tshard.mesh import Mesh
+from tshard._torch import subclass
+from tshard.comm.mesh import Mesh
+from tshard.core.value import Value
 from tshard.propagation.placements import Placement
 from tshard.propagation.spec import Spec
-from tshard.value import Value
 
 
 class ShardedTensor(Tensor):
@@ -27,7 +27,7 @@ class ShardedTensor(Tensor):
     _is_marked_parameter = False
     _has_gradient_hook = False
 
-    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = subclass.no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
         raise TypeError("make a ShardedTensor with distribute_tensor or ShardedTensor.from_local")
@@ -186,7 +186,7 @@ _OWN_ATTRIBUTES = ("_value", "_is_marked_parameter", "_has_gradient_hook")
 
 def wrap(value: Value) -> ShardedTensor:
     spec = value.spec
-    tensor = _torch.make_wrapper(
+    tensor = subclass.make_wrapper(
         ShardedTensor, spec.shape, spec.strides, None, None, spec.dtype, torch.strided,
         value.local.device,
     )  # fmt: skip
@@ -204,7 +204,7 @@ def wrap_alias(value: Value, base: Tensor) -> ShardedTensor:
 
 def become(tensor: ShardedTensor, value: Value) -> None:
     """Make a tensor hold another value, of any shape."""
-    _torch.copy_metadata(tensor, wrap_alias(value, tensor))
+    subclass.copy_metadata(tensor, wrap_alias(value, tensor))
     tensor._value = value
 
 
@@ -219,12 +219,19 @@ def mesh_in(spec: Spec) -> Mesh:
 
 
 # These modules build on the class, and its methods call them.
-from tshard import conversions, dispatch, gradients, joining, pickling, shortcuts  # noqa: E402
+from tshard import pickling  # noqa: E402
 from tshard.checkpoint import chunks  # noqa: E402
+from tshard.core import (  # noqa: E402
+    conversions,
+    dispatch,
+    gradients,
+    joining,
+    shortcuts,
+)
 
 ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment]
 shortcuts.install()
-_torch.allow_in_foreach(ShardedTensor)
+subclass.allow_in_foreach(ShardedTensor)
 
 from tshard import compiling  # noqa: E402
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tshard.layouts import as_placements, make_spec
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.display import pages
 from tshard.propagation.placements import Partial, describe
 from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.topology import Topology
-from tshard.tensor import ShardedTensor, spec_of
-from tshard.tools import pages
 
 MOST_ROWS, MOST_COLUMNS = 16, 8
 

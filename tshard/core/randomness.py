@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from tshard import checking, collectives, events
-from tshard.mesh import Mesh
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh
+from tshard.core import checking
 from tshard.propagation.schemas import Op
 
 

@@ -14,15 +14,16 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, events
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import checking
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.core.value import Value, settled
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec, dense_strides, stride_order
 from tshard.propagation.transfers import detour
-from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
 from tshard.transfer import Transfer, in_order, transfer_of
-from tshard.value import Value, settled
 
 
 @lru_cache(maxsize=1024)

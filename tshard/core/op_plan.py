@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from tshard import events
-from tshard.conversions import fit, lifted, packed
-from tshard.kernels.boxes import extent
-from tshard.mesh import Mesh, common_mesh
-from tshard.operands import (
+from tshard.comm.mesh import Mesh, common_mesh
+from tshard.core.conversions import fit, lifted, packed
+from tshard.core.operands import (
     Args,
     Kwargs,
     runs_as_is,
     useful_decomposition,
 )
+from tshard.core.shardwise import OpPlan, ShardwisePlan, wrap_whole
+from tshard.core.tensor import ShardedTensor, mesh_in, wrap
+from tshard.core.value import Value
+from tshard.kernels.boxes import extent
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.propagate import select, whole_part
 from tshard.propagation.registry import parts_of
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
-from tshard.shardwise import OpPlan, ShardwisePlan, wrap_whole
-from tshard.tensor import ShardedTensor, mesh_in, wrap
-from tshard.value import Value
 
 
 def plan_op(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> OpPlan:

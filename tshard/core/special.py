@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch, collectives, events, randomness
-from tshard.conversions import laid_out_like
-from tshard.dispatch import Handler, run
+from tshard import events
+from tshard._torch import autograd
+from tshard.comm import collectives
+from tshard.core import randomness
+from tshard.core.conversions import laid_out_like
+from tshard.core.dispatch import Handler, run
+from tshard.core.overrides import OVERRIDES
+from tshard.core.tensor import ShardedTensor, become, mesh_in, spec_of, wrap, wrap_alias
+from tshard.core.value import Value, is_dense, settled
 from tshard.kernels.boxes import extent
 from tshard.local.networks import PickedGradient
-from tshard.overrides import OVERRIDES
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, become, mesh_in, spec_of, wrap, wrap_alias
-from tshard.value import Value, is_dense, settled
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -230,7 +233,7 @@ def _index(op: Op, args: Args, kwargs: Kwargs) -> Any:
 @handles("embedding_dense_backward")
 def _embedding_gradient(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """No operand says how the table is sharded, so ask autograd where this gradient is going."""
-    table = next(iter(_torch.leaves_of_running_node()), None)
+    table = next(iter(autograd.leaves_of_running_node()), None)
     wanted = spec_of(table) if isinstance(table, ShardedTensor) else None
     fits = wanted and wanted.mesh is _first_spec(args, kwargs).mesh and wanted.shape[0] == args[2]
     return run(op, args, kwargs, wanted=wanted if fits else None)

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events
-from tshard.conversions import fit, moved, packed
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import checking
+from tshard.core.conversions import fit, moved, packed
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, wrap
+from tshard.core.value import Value
 from tshard.propagation.placements import REPLICATE, Shard, describe
 from tshard.propagation.spec import Spec
 from tshard.propagation.steps import plan_step
-from tshard.tensor import ShardedTensor, wrap
 from tshard.transfer import LocalMove
-from tshard.value import Value
 
 
 def distribute_tensor(

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import _torch
+from tshard._torch import c10d
 from tshard.propagation.profiles import CPU, H100_NVLINK, CostProfile, Link, find_profile
 from tshard.propagation.spec import Coordinate
 from tshard.propagation.topology import Topology
@@ -36,7 +36,7 @@ class Mesh(Topology):
         self.is_fake = dist.get_backend() == "fake"
         self.generators_agree = False
         self._groups: dict[tuple[int, ...], Any] = {}
-        self._assumed = _assumed.get(device_mesh) or _assumed.get(_torch.root_of(device_mesh))
+        self._assumed = _assumed.get(device_mesh) or _assumed.get(c10d.root_of(device_mesh))
         if not self.is_fake:
             _introduce_rank(self.world)
         if os.environ.get("TSHARD_PROFILE") and self.coordinate is not None:
@@ -77,7 +77,7 @@ class Mesh(Topology):
             ranks = self.device_mesh.mesh[index].flatten().tolist()
             own = self.device_mesh.get_group(axes[0])
             fits = (g for g in (own, self.world) if dist.get_process_group_ranks(g) == ranks)
-            group = next(fits, None) or _torch.new_group_among(ranks, own, self.device_type)
+            group = next(fits, None) or c10d.new_group_among(ranks, own, self.device_type)
             self._groups[axes] = group
         return group
 
@@ -102,7 +102,7 @@ class Mesh(Topology):
             return None
         if (self.shape, self.ranks) == (other.shape, other.ranks):
             return self.axes
-        related = _torch.root_of(self.device_mesh) == _torch.root_of(other.device_mesh)
+        related = c10d.root_of(self.device_mesh) == c10d.root_of(other.device_mesh)
         if not (related and self.names and set(self.names) <= set(other.names)):
             return None
         axes = tuple(other.names.index(name) for name in self.names)
@@ -129,11 +129,11 @@ def _own_card() -> dict[str, Any]:
 @lru_cache(maxsize=1)
 def _introduce_rank(world: Any) -> None:
     """Once only: if a card changed, some ranks might read the old one and some the new."""
-    _torch.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
+    c10d.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
 
 
 def _cards_of(ranks: Sequence[int]) -> list[dict[str, Any]]:
-    cards = _torch.default_store().multi_get([f"tshard/rank/{rank}" for rank in ranks])
+    cards = c10d.default_store().multi_get([f"tshard/rank/{rank}" for rank in ranks])
     return [json.loads(card) for card in cards]
 
 
@@ -151,7 +151,7 @@ def assume_cluster(
 ) -> None:
     """Plans are cached by `Mesh`, so from here on the mesh and its slices get new ones."""
     for known in {*_meshes, *_assumed}:
-        if device_mesh in (known, _torch.root_of(known)):
+        if device_mesh in (known, c10d.root_of(known)):
             _meshes.pop(known, None)
             _assumed.pop(known, None)
     _assumed[device_mesh] = _Cluster(profile, ranks_per_host)
@@ -168,7 +168,7 @@ def mesh_of(device_mesh: DeviceMesh | None) -> Mesh:
     if not isinstance(device_mesh, DeviceMesh):
         if device_mesh is not None:
             raise TypeError(f"expected a DeviceMesh, not {device_mesh!r}; see init_device_mesh")
-        device_mesh = _torch.current_mesh()
+        device_mesh = c10d.current_mesh()
     mesh = _meshes.get(device_mesh)
     if mesh is not None and mesh.world is not dist.group.WORLD:
         _meshes.clear()  # The process group was destroyed and made anew.
@@ -201,7 +201,7 @@ def find_group(name: str) -> tuple[Mesh, tuple[int, ...]] | None:
 
 def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:
     """A mesh of which all these are slices."""
-    for candidate in (*meshes, mesh_of(_torch.root_of(meshes[0].device_mesh))):
+    for candidate in (*meshes, mesh_of(c10d.root_of(meshes[0].device_mesh))):
         if all(mesh.axes_within(candidate) is not None for mesh in meshes):
             return candidate
     return None

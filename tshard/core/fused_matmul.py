@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tshard import events
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.core.value import Value
 from tshard.kernels.matmul import may_fuse, scattered_matmul
-from tshard.layouts import as_placements, make_spec
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
 from tshard.propagation.spec import Spec
 from tshard.propagation.steps import Collective
-from tshard.tensor import ShardedTensor, mesh_in, spec_of, wrap
 from tshard.transfer import Exchange, move, transfer_of
-from tshard.value import Value
 
 
 def matmul(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tshard.display import pages
+from tshard.display.pictures import picture_of
+from tshard.display.units import show_bytes, show_seconds
 from tshard.planning.plan import Plan, describe_tensor
 from tshard.planning.table import merge_layers
 from tshard.propagation.placements import describe
 from tshard.propagation.topology import Topology
-from tshard.tools import pages
-from tshard.tools.pictures import picture_of
-from tshard.tools.units import show_bytes, show_seconds
 
 
 def plan_body(plan: Plan) -> pages.Html:

@@ -9,16 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tshard import _torch, collectives, events
+from tshard import events
+from tshard._torch import subclass
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh
 from tshard.kernels.backend import is_deterministic
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Reduce
-from tshard.mesh import Mesh
 from tshard.propagation.regions import overlap
 from tshard.propagation.spec import Coordinate, Shape, Spec
 from tshard.propagation.steps import Collective, Step, can_sum
 from tshard.propagation.transfers import plan_batches
-from tshard.wire import Wire, local_copy
+from tshard.transfer.wire import Wire, local_copy
 
 # The value that leaves a reduction unchanged. To the other kinds every rank can give the value.
 NEUTRAL = {"sum": 0, "norm": 0, "product": 1}
@@ -102,7 +104,7 @@ class Exchange:
 
     def send(self, sent: Tensor, is_named: bool = False) -> Callable[[], list[Tensor]]:
         """Start the collective on a packed buffer. The function returned waits for the targets."""
-        if _torch.profiler._is_profiler_enabled and not is_named:
+        if subclass.profiler._is_profiler_enabled and not is_named:
             return events.in_profiler(self.steps, partial(self.send, sent, True))
         where, reduced = (self.mesh, self.axes, self.steps), False
         if self._sums:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.autograd import Function
 
-from tshard import _torch
-from tshard.conversions import gradient_for, to_local
-from tshard.joining import from_local
-from tshard.layouts import as_placements
-from tshard.mesh import mesh_of
+from tshard._torch import c10d
+from tshard.comm.mesh import mesh_of
+from tshard.core.conversions import gradient_for, to_local
+from tshard.core.joining import from_local
+from tshard.core.layouts import as_placements
+from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec
 from tshard.propagation.topology import Topology
-from tshard.tensor import ShardedTensor, spec_of
 
 if TYPE_CHECKING:  # Importing it takes a second.
     from torch.distributed.tensor import DTensor
@@ -99,7 +99,7 @@ def _their_layout(spec: Spec) -> list[Any]:
     for dim in range(spec.ndim):
         if len(axes := spec.axes_of(dim)) == 2:
             nested = list(layout)
-            nested[axes[0]] = _torch.strided_shard(dim, spec.mesh.shape[axes[1]])
+            nested[axes[0]] = c10d.strided_shard(dim, spec.mesh.shape[axes[1]])
             ours = _our_layout(nested, spec.mesh, spec.shape)
             if ours and all(ours[axis] is spec.placements[axis] for axis in axes):
                 layout = nested
@@ -115,7 +115,7 @@ def _our_layout(placements: list[Any], mesh: Topology, shape: Shape) -> list[Pla
     for axis, placement in enumerate(placements):
         if type(placement) in plain:
             continue
-        groups, dim = _torch.split_factor(placement), getattr(placement, "dim", None)
+        groups, dim = c10d.split_factor(placement), getattr(placement, "dim", None)
         others = [a for a, p in enumerate(placements) if a != axis and getattr(p, "dim", -1) == dim]
         if groups is None or dim is None or len(others) != 1:
             return None

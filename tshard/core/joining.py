@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import checking, collectives, events
-from tshard.conversions import join, packed
-from tshard.layouts import as_placements, make_spec
-from tshard.mesh import Mesh, mesh_of
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import checking
+from tshard.core.conversions import join, packed
+from tshard.core.layouts import as_placements, make_spec
+from tshard.core.tensor import ShardedTensor
+from tshard.core.value import Value
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Placement, Shard, describe
 from tshard.propagation.spec import Shape, Spec
-from tshard.tensor import ShardedTensor
-from tshard.value import Value
 
 
 def from_local(

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tshard.planning import command as plan
 from tshard.tools import calibrate, doctor
+from tshard.tools import plan_command as plan
 
 _COMMANDS: dict[str, tuple[Any, str]] = {
     "doctor": (doctor, "check this machine's versions, back ends and kernels"),

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import events, gradients, local
-from tshard.conversions import fit
-from tshard.mesh import Mesh
-from tshard.operands import (
+from tshard import events, local
+from tshard.comm.mesh import Mesh
+from tshard.core import gradients
+from tshard.core.conversions import fit
+from tshard.core.operands import (
     Args,
     Kwargs,
     axes_to_settle,
@@ -22,13 +23,13 @@ from tshard.operands import (
     takes_gaps,
     wrap_results,
 )
+from tshard.core.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
+from tshard.core.value import Value, is_dense, settle
 from tshard.propagation.call import Call
 from tshard.propagation.propagate import Selection, stands_for_parameter
 from tshard.propagation.schemas import Op
 from tshard.propagation.spec import Spec, dense_strides
-from tshard.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
 from tshard.transfer import move, transfer_of
-from tshard.value import Value, is_dense, settle
 
 WARNING_BYTES = 16 << 20
 

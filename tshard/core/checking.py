@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import collectives, events
-from tshard.mesh import Mesh
+from tshard import events
+from tshard.comm import collectives
+from tshard.comm.mesh import Mesh
+from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.propagation.placements import REPLICATE
-from tshard.tensor import ShardedTensor, spec_of
 
 enabled = os.environ.get("TSHARD_CHECK", "0") not in ("", "0")
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard import _torch, checking
-from tshard.dispatch import run
+from tshard._torch import dynamo, subclass
+from tshard.core import checking
+from tshard.core.dispatch import run
+from tshard.core.tensor import ShardedTensor
 from tshard.propagation.schemas import Op, schema_of
-from tshard.tensor import ShardedTensor
 
 aten = torch.ops.aten
 
@@ -51,7 +52,7 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != count or _torch.is_intercepted() or checking.enabled:
+        if len(args) != count or subclass.is_intercepted() or checking.enabled:
             return usual(*args, **kwargs)
         records = torch.is_grad_enabled()
         for item, allowed in zip(args, kinds):  # noqa: B905
@@ -65,11 +66,11 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
             return run(op, args, kwargs, True)
         if args[0].is_inference():  # Torch has rules of its own for these.
             return usual(*args, **kwargs)
-        _torch.increment_version(args[:1])
+        subclass.increment_version(args[:1])
         return run(op, args, kwargs, True)
 
     # All shortcuts share this code object, and Dynamo would reuse the first one's graph for them.
-    _torch.never_compile_alone(method)
+    dynamo.never_compile_alone(method)
     return method
 
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from tshard import _torch, events
-from tshard.conversions import gradient_for, gradient_layout, moved, packed
+from tshard import events
+from tshard._torch import autograd
+from tshard.core.conversions import gradient_for, gradient_layout, moved, packed
+from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
+from tshard.core.value import Value
 from tshard.propagation.placements import REPLICATE
 from tshard.propagation.spec import Spec
-from tshard.tensor import ShardedTensor, mesh_in, spec_of
 from tshard.transfer import transfer_of
-from tshard.value import Value
 
 
 class _Bucket(dict[Value, None]):
@@ -40,7 +41,7 @@ def _make_plain(gradient: Tensor | None) -> Tensor | None:
 
 
 def watch_plain(tensor: Tensor) -> None:
-    if torch.is_grad_enabled() and not _torch.has_hook(tensor, _make_plain):
+    if torch.is_grad_enabled() and not autograd.has_hook(tensor, _make_plain):
         tensor.register_hook(_make_plain)
 
 
@@ -82,7 +83,7 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
 def _send_off(value: Value, target: Spec) -> Value:
     """Start the move and let backward go on. Each one in flight holds a whole gradient."""
     _wait_for_gradients()
-    _torch.after_backward(_wait_for_gradients)
+    autograd.after_backward(_wait_for_gradients)
     events.cause = "bringing a gradient to its parameter's layout"
     finish = transfer_of((value.spec, target)).start(value.local)
     _in_flight.append(Value.later(target, value.local, finish))
@@ -96,7 +97,7 @@ def _wait_for_gradients() -> None:
 
 def _add_to_bucket(root: Value) -> None:
     global _open_bucket
-    this_pass = _torch.backward_pass_id()
+    this_pass = autograd.backward_pass_id()
     bucket = _open_bucket[1]() if _open_bucket and _open_bucket[0] == this_pass else None
     if not bucket:
         bucket = _Bucket()
@@ -112,7 +113,7 @@ def reopen(gradient: Tensor, term: Tensor) -> bool:
     if not (isinstance(gradient, ShardedTensor) and isinstance(term, ShardedTensor)):
         return False
     value, theirs = gradient._value, term._value.spec
-    if not (value.root or value).is_gradient or _torch.backward_pass_id() < 0:
+    if not (value.root or value).is_gradient or autograd.backward_pass_id() < 0:
         return False
     placements = tuple(
         its if own is REPLICATE and its.is_partial("sum") else own

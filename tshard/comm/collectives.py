@@ -19,8 +19,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tshard import _torch, events
-from tshard.mesh import Mesh
+from tshard import events
+from tshard._torch import c10d, dynamo
+from tshard.comm.mesh import Mesh
 from tshard.propagation.steps import Step
 
 Axes = tuple[int, ...]
@@ -64,7 +65,7 @@ def all_gather(
         return DONE
     if sent.dtype not in _WIRE_DTYPES:
         received, sent = received.view(torch.uint8), sent.view(torch.uint8)
-    return _torch.all_gather_into(mesh.group(axes), received, sent)  # type: ignore[no-any-return]
+    return c10d.all_gather_into(mesh.group(axes), received, sent)  # type: ignore[no-any-return]
 
 
 def reduce_scatter(
@@ -74,7 +75,7 @@ def reduce_scatter(
         _announce("reduce_scatter", mesh, axes, sent.nbytes - received.nbytes, steps)
     if _is_dry(sent, received):
         return DONE
-    return _torch.reduce_scatter_into(mesh.group(axes), received, sent)  # type: ignore[no-any-return]
+    return c10d.reduce_scatter_into(mesh.group(axes), received, sent)  # type: ignore[no-any-return]
 
 
 def all_to_all(
@@ -96,7 +97,7 @@ def all_to_all(
         size = sent.itemsize
         counts = [n * size for n in counts[0]], [n * size for n in counts[1]]
         received, sent = received.view(torch.uint8), sent.view(torch.uint8)
-    return _torch.all_to_all_into(mesh.group(axes), received, sent, *counts)  # type: ignore[no-any-return]
+    return c10d.all_to_all_into(mesh.group(axes), received, sent, *counts)  # type: ignore[no-any-return]
 
 
 def broadcast(buffer: Tensor, source: int, mesh: Mesh, axes: Axes) -> Work:
@@ -155,12 +156,12 @@ def traced_all_to_all(
 
 
 def _traced(name: str, sent: Tensor, mesh: Mesh, axes: Axes, *args: Any) -> Tensor:
-    with _torch.untraced():
+    with dynamo.untraced():
         group = mesh.group(axes)
     if sent.dtype in _WIRE_DTYPES:
-        return _torch.functional_collective(name, sent, *args, group.group_name)
+        return dynamo.functional_collective(name, sent, *args, group.group_name)
     data = sent.to(torch.uint8) if sent.dtype == torch.bool else sent.view(torch.uint8)
-    received = _torch.functional_collective(name, data, *args, group.group_name)
+    received = dynamo.functional_collective(name, data, *args, group.group_name)
     return received.bool() if sent.dtype == torch.bool else received.view(sent.dtype)
 
 
@@ -189,10 +190,10 @@ def tell_outsiders(answer: bool | None, mesh: Mesh) -> bool | None:
     No member waits, so the ranks outside may just as well be busy with other things.
     """
     outsiders = dist.get_world_size() - mesh.size
-    if not outsiders or mesh.is_fake or _torch.root_of(mesh.device_mesh) is not mesh.device_mesh:
+    if not outsiders or mesh.is_fake or c10d.root_of(mesh.device_mesh) is not mesh.device_mesh:
         return answer
     _answers[id(mesh.world), mesh.ranks] += 1
-    store = _torch.default_store()
+    store = c10d.default_store()
     key = f"tshard/answer/{hash(mesh.ranks)}/{_answers[id(mesh.world), mesh.ranks]}"
     if mesh.coordinate is None:
         answer = store.get(key) == b"True"

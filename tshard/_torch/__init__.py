@@ -1,0 +1,1 @@
+"""Every private torch API that the runtime uses, by subject."""

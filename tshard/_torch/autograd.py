@@ -1,0 +1,70 @@
+"""The autograd engine: its passes, nodes and hooks."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tshard._torch.dynamo import keep_from_dynamo
+
+backward_pass_id = torch._C._current_graph_task_id
+running_node = torch._C._current_autograd_node
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def has_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
+    return hook in (tensor._backward_hooks or {}).values()
+
+
+def leaves_of_running_node() -> list[Tensor | None]:
+    """During backward, the leaf that each of the running node's gradients goes straight to."""
+    node = torch._C._current_autograd_node()
+    return [getattr(after, "variable", None) for after, _ in node.next_functions] if node else []
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
+    """Store `describe()` on each new autograd node.
+
+    Anomaly mode does that with the whole formatted stack, which is slow and names no module.
+    """
+    stacks: Any = importlib.import_module("torch.fx.traceback")
+    original = stacks.format_stack
+    was_on, checked = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+    def format_stack() -> list[str]:
+        if stacks.should_preserve_node_meta:  # The compiler is tracing, and reads these itself.
+            return original()  # type: ignore[no-any-return]
+        stack = describe()
+        if was_on:
+            stack[:] = original()
+        return stack
+
+    keep_from_dynamo(format_stack)
+    stacks.format_stack = format_stack
+    torch.set_anomaly_enabled(True, was_on and checked)
+    try:
+        yield
+    finally:
+        stacks.format_stack = original
+        torch.set_anomaly_enabled(was_on, checked)
+
+
+def remembered_by(node: Any) -> Any:
+    return node.metadata.get("traceback_")
+
+
+def next_node() -> Any:
+    """During backward, the node that the running one's first gradient goes to."""
+    node = torch._C._current_autograd_node()
+    return node.next_functions[0][0] if node else None

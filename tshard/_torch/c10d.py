@@ -1,0 +1,123 @@
+"""Process groups, device meshes and DTensor's placements."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard._torch.dynamo import is_traced, keep_from_dynamo
+
+# Newer versions renamed these methods.
+all_gather_into, reduce_scatter_into, all_to_all_into = (
+    getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
+    for new, old in [
+        ("all_gather_single", "_allgather_base"),
+        ("reduce_scatter_single", "_reduce_scatter_base"),
+        ("all_to_all_single", "alltoall_base"),
+    ]
+)
+
+
+@contextmanager
+def before_functional_collectives(
+    names: Iterable[str], observer: Callable[..., None]
+) -> Iterator[None]:
+    """Call `observer(name, *args)` whenever one of these ops runs on real tensors.
+
+    It passes the call on by redispatching, which releases the GIL. Starting a collective with the
+    GIL held can deadlock with a gloo thread that is freeing the tensors of the one before.
+    """
+    inside = threading.local()  # Some are written in terms of others.
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def watched(name: str) -> Callable[..., Any]:
+        op = getattr(torch.ops._c10d_functional, name).default
+
+        def run(keys: Any, sent: Tensor, *args: Any, **kwargs: Any) -> Any:
+            is_nested, inside.is_set = getattr(inside, "is_set", False), True
+            try:
+                if not (is_nested or sent.is_meta or is_traced(sent)):
+                    observer(name, sent, *args)
+                return op.redispatch(keys & below, sent, *args, **kwargs)
+            finally:
+                inside.is_set = is_nested
+
+        keep_from_dynamo(run)
+        return run
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for name in (name for name in names if hasattr(torch.ops._c10d_functional, name)):
+            library.impl(name, watched(name), "BackendSelect", with_keyset=True)
+        yield
+
+
+def init_fake_group(rank: int, size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+
+
+def root_of(device_mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or itself."""
+    return device_mesh._get_root_mesh()
+
+
+def current_mesh() -> DeviceMesh:
+    from torch.distributed.device_mesh import _mesh_resources
+
+    return _mesh_resources.get_current_mesh()
+
+
+def default_store() -> Any:
+    return distributed_c10d._get_default_store()
+
+
+def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) -> Any:
+    """A process group of `ranks`, in that order, which only they need to ask for.
+
+    `new_group` sorts the ranks, and names the group by how many the caller has made before.
+    """
+    world = distributed_c10d._get_default_group()
+    name = "tshard-" + device + "-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
+    for group, known in distributed_c10d._world.pg_names.items():
+        if known == name:
+            return group
+    backend = dist.get_backend(like)
+    options = getattr(like._get_backend(torch.device(device)), "options", None)
+    timeout = getattr(options, "_timeout", None) or distributed_c10d._get_default_timeout(backend)
+    # With a bound device NCCL would split the world's communicator, which takes every rank.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = distributed_c10d._new_process_group_helper(
+            len(ranks),
+            list(ranks).index(dist.get_rank()),
+            list(ranks),
+            backend,
+            default_store(),
+            name,  # type: ignore[arg-type]
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
+    distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
+
+
+def strided_shard(dim: int, groups: int) -> Any:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=groups)
+
+
+def split_factor(placement: Any) -> int | None:
+    """The groups of one of DTensor's strided shards."""
+    return getattr(placement, "split_factor", None)

@@ -1,0 +1,149 @@
+"""torch.compile. Importing Dynamo takes seconds, so nothing here does that."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_PHASE = "partitioner_tag"
+# In torch 2.11 a DeviceMesh cannot be an argument of a node.
+GRAPHS_HOLD_MESHES = hasattr(torch.distributed.device_mesh, "_register_distributed_opaque_types")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a plain tensor only stands for one, while a graph is made."""
+    return type(tensor) is not Tensor and fake_tensor.is_fake(tensor)
+
+
+def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
+    return next(filter(None, map(fake_tensor.maybe_get_fake_mode, tensors)))
+
+
+def untraced() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def example_of(number: Any) -> Any:
+    """A symbolic number's value in the example, without a guard. None if it depends on data."""
+    return number.node.hint
+
+
+def track(size: Any) -> Any:
+    """Tell the tracer how to compute a size that was derived while it was not looking.
+
+    It would work that out on first use, but by then perhaps from a size derived from this one.
+    """
+    from torch.fx.experimental import proxy_tensor
+
+    mode = proxy_tensor.get_proxy_mode()
+    if mode is not None and isinstance(size, torch.SymInt) and not is_constant(size):
+        proxy = proxy_tensor.get_proxy_slot(size, mode.tracer, None)
+        if proxy is not None:
+            proxy_tensor.set_proxy_slot(size, mode.tracer, proxy)
+    return size
+
+
+def is_making_graph() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def prefer_symbolic(tensor: Tensor, dims: set[int]) -> None:
+    """As `maybe_mark_dynamic`, but guards do not look for the mark."""
+    wrappers = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
+    is_new = hasattr(wrappers, "mark_dynamo_propagated_dynamic_indices")
+    name = f"_dynamo_{'propagated' if is_new else 'weak'}_dynamic_indices"
+    setattr(tensor, name, getattr(tensor, name, set()) | dims)
+
+
+def is_constant(size: Any) -> bool:
+    return bool(size.node.expr.is_number)
+
+
+def real_object(item: Any) -> Any:
+    """Dynamo hands a DeviceMesh to a graph in a wrapper."""
+    return getattr(item, "real_obj", item)
+
+
+def functional_collective(name: str, *args: Any) -> Tensor:
+    import torch.distributed._functional_collectives  # Tells the compiler about these ops.
+
+    library, tags = torch.ops._c10d_functional, torch.fx.traceback.current_meta
+    phase = tags.get(_PHASE)
+    if phase == "is_backward":  # Else it may run in forward as well, if it needs no gradient.
+        tags[_PHASE] = "must_be_in_backward"
+    try:
+        started = getattr(library, name).default(*args)
+    finally:
+        if phase == "is_backward":
+            tags[_PHASE] = phase
+    return library.wait_tensor.default(started)  # type: ignore[no-any-return]
+
+
+def keep_collectives_in_forward() -> None:
+    """Call during backward, since torch retags all nodes when forward ends.
+
+    The partitioner copies a collective into backward if the tensors that it saves happen to
+    suffice for it, even if nothing reads the result. It may do so on just some ranks, which hangs.
+    """
+    if torch.fx.traceback.current_meta.get(_PHASE) != "is_backward":
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is None or vars(tracer).setdefault("tshard_tagged", False):
+        return
+    tracer.tshard_tagged = True
+    for node in tracer.graph.nodes:
+        is_collective = getattr(node.target, "namespace", None) == "_c10d_functional"
+        if is_collective and "wait" not in node.name and node.meta.get(_PHASE) == "is_forward":
+            is_checkpointed = "recompute" in node.meta
+            node.meta[_PHASE] = "is_forward" if is_checkpointed else "must_be_in_forward"
+
+
+def run_while_tracing(function: _F) -> _F:
+    """As `torch.compiler.assume_constant_result`."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """When uncompiled code calls the function, Dynamo leaves it and its callees as they are."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
+    never_compile_alone(function)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    function._torchdynamo_disable_msg = "tshard runs this only outside graphs"  # type: ignore[attr-defined]
+
+
+def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequence[str]) -> None:
+    """Let graphs hold instances of an interned class."""
+    registry = importlib.import_module("torch._library.opaque_object")
+    options = {"members": dict.fromkeys(members, registry.MemberType.USE_REAL)}
+    kind.__fx_repr__ = as_code
+    # Torch insists on an `__eq__`. The default one is right for interned objects, and quicker.
+    kind.__eq__ = lambda one, other: one is other
+    if hasattr(registry, "register_custom_class"):
+        registry.register_custom_class(kind, typ="constant", **options)
+    else:
+        # Torch 2.11 asks for a metaclass that slows `isinstance`, and that constants do not need.
+        with mock.patch.object(registry, "OpaqueBaseMeta", type):
+            registry.register_opaque_type(kind, typ="value", **options)
+    del kind.__eq__
+
+
+def allow_meshes_in_graphs() -> None:
+    if GRAPHS_HOLD_MESHES:
+        torch.distributed.device_mesh._register_distributed_opaque_types()

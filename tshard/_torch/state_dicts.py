@@ -1,0 +1,27 @@
+"""Modules' initialisers, and the keys of nested state dicts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def flatten(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A nested state dict by the keys that a checkpoint gives it, and each key's path."""
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    return flatten_state_dict(state)
+
+
+def unflatten(flat: dict[str, Any], paths: dict[str, Any]) -> dict[str, Any]:
+    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
+    return unflatten_state_dict(flat, paths)
+
+
+def reset_parameters(module: torch.nn.Module) -> None:
+    """Torch's attention and transformer modules hide this method."""
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None:
+        reset()

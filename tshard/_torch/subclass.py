@@ -1,0 +1,93 @@
+"""Tensor subclasses, dispatch modes and fake tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+from tshard.propagation.schemas import Op, schema_of
+
+pytree = _pytree
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+increment_version = torch._C._increment_version
+profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
+DispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode
+DEPENDS_ON_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+fused_attention = torch._scaled_dot_product_flash_attention_for_cpu
+
+
+# Common ops whose Python bindings take the schema's arguments, and take half the time to call.
+_BOUND = """
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addcdiv addcmul
+    addmm bmm cat clone cos div exp expand gelu lerp mean mm mul native_layer_norm neg permute pow
+    relu rsqrt select sigmoid silu sin sqrt stack sub sum t tanh transpose unsqueeze
+""".split()  # noqa: SIM905
+
+
+@cache
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """The quickest way to call an op on plain tensors."""
+    name, overload = op._schema.name.removeprefix("aten::"), op._overloadname
+    if name.removesuffix("_") in _BOUND and overload != "Scalar" and not schema_of(op).outs:
+        homes = [torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase]
+        return next(getattr(home, name) for home in homes if hasattr(home, name))  # type: ignore[no-any-return]
+    return op._op
+
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or forward-mode differentiation wants to see every op."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or bool(_dispatch_modes() or _function_modes())
+    )
+
+
+def allow_in_foreach(cls: type[Tensor]) -> None:
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        types.append(cls)
+
+
+def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
+    """Give a wrapper another's shape, strides, dtype and device, keeping its autograd state."""
+    torch._C.TensorBase.data.__set__(wrapper, other)  # type: ignore[attr-defined]
+
+
+assert_later = torch._assert_async
+
+
+class HiddenFromModuleTo:
+    """A static method that `Module.to` does not find.
+
+    It would swap the parameters of a traceable subclass for new ones, which drops their hooks, and
+    fails while a graph refers to them. Without the method it sets `.data`, as for plain tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        asker = sys._getframe(1)
+        while asker.f_globals is vars(torch.utils._python_dispatch) and asker.f_back:
+            asker = asker.f_back
+        if asker.f_code is torch.nn.Module._apply.__code__:
+            raise AttributeError(self.function.__name__)
+        return self.function

@@ -1,0 +1,1 @@
+"""The tensor, and the engine that runs its ops eagerly or while torch traces."""

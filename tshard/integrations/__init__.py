@@ -1,0 +1,1 @@
+"""Other libraries: their tensors, trainers and file formats."""
