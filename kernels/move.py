@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from tshard.kernels import backend
+from tshard.kernels import backend, tables
 from tshard.kernels.boxes import Box, extent, simplify
-from tshard.kernels.tables import Table
 
 KINDS = ("sum", "avg", "max", "min", "product", "norm")
 _COMBINE = {"max": torch.maximum, "min": torch.minimum, "product": torch.mul}
@@ -25,8 +24,8 @@ class _Move:
         self.kind = kind
         self.p = p
         self._tile = 4096 if kind == "copy" else 2048  # Elements for one program.
-        self._tables: dict[int, Table] = {}  # By vector width.
-        self._addresses = Table([])  # Of the last call with several sources or targets.
+        self._tables: tables.Tables = {}  # By vector width.
+        self._addresses: tables.Tables = {}  # Of the last call with several sources or targets.
 
     def __call__(
         self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float = 1.0
@@ -75,9 +74,8 @@ class _Move:
     def _launch(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
         source, target = sources[0], targets[0]
         vector = 16 // min(source.element_size(), target.element_size())
-        if vector not in self._tables:
-            self._tables[vector] = Table(_table(self.boxes, self._tile, vector))
-        table = self._tables[vector].on(target.device)
+        rows = partial(_table, self.boxes, self._tile, vector)
+        table = tables.on_device(self._tables, vector, rows, target.device)
         addresses = None
         if len(sources) + len(targets) > 2:
             if target.is_cuda and backend.interpreting():
@@ -85,10 +83,9 @@ class _Move:
                     "Triton's interpreter cannot move several CUDA tensors in one launch: "
                     "unset TRITON_INTERPRET, or set TSHARD_KERNELS=torch"
                 )
-            pointers = [tensor.data_ptr() for tensor in (*sources, *targets)]
-            if self._addresses.values != pointers:
-                self._addresses = Table(pointers)
-            addresses = self._addresses.on(target.device)
+            pointers = tuple([tensor.data_ptr() for tensor in (*sources, *targets)])
+            self._addresses = {at: t for at, t in self._addresses.items() if at[1] == pointers}
+            addresses = tables.on_device(self._addresses, pointers, lambda: pointers, target.device)
         tiles, dims, huge = self._geometry
         backend.launch(
             "move.move", tiles, source, target, table, addresses, len(self.boxes), len(sources),

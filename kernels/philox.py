@@ -29,7 +29,7 @@ _TWIN_BLOCK = 2**16  # Elements that the twin draws at a time on CPU, to stay in
 _TILE = 2048
 _LOW = 2**32 - 1
 
-Layout = Sequence[Sequence[Span]]
+SpansPerDim = Sequence[Sequence[Span]]
 
 
 class Stream(NamedTuple):
@@ -101,7 +101,7 @@ def _dropout_vector(numel: int, dtype: torch.dtype) -> int:
 
 def fill(
     out: Tensor,
-    spans_per_dim: Layout,
+    spans_per_dim: SpansPerDim,
     whole_strides: Sequence[int],
     kind: str,
     a: float,
@@ -145,7 +145,7 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
 
 
 def dropout(
-    x: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int], p: float, stream: Stream
+    x: Tensor, spans_per_dim: SpansPerDim, whole_strides: Sequence[int], p: float, stream: Stream
 ) -> tuple[Tensor, Tensor]:
     """Zero each element with chance p and scale the rest. The mask is True where one is kept.
 
@@ -173,7 +173,7 @@ def dropout(
     return out, mask
 
 
-def _check(shard: Tensor, spans_per_dim: Layout, stream: Stream) -> None:
+def _check(shard: Tensor, spans_per_dim: SpansPerDim, stream: Stream) -> None:
     if shard.shape != tuple(map(local_size, spans_per_dim)):
         raise ValueError(f"a shard of shape {tuple(shard.shape)} does not hold {spans_per_dim}")
     if stream.offset % 4 or stream.threads < 1:
@@ -208,7 +208,7 @@ class _Shard(NamedTuple):
     vector: int
 
     @staticmethod
-    def of(tensor: Tensor, spans_per_dim: Layout, whole_strides: Sequence[int]) -> "_Shard":
+    def of(tensor: Tensor, spans_per_dim: SpansPerDim, whole_strides: Sequence[int]) -> "_Shard":
         factors, base = [], 0
         for dim in _outermost_first(whole_strides):
             spans, stride, whole = spans_per_dim[dim], tensor.stride(dim), whole_strides[dim]
@@ -261,7 +261,9 @@ class _Shard(NamedTuple):
         )  # fmt: skip
 
 
-def _whole_index(spans_per_dim: Layout, strides: Sequence[int], device: torch.device) -> Tensor:
+def _whole_index(
+    spans_per_dim: SpansPerDim, strides: Sequence[int], device: torch.device
+) -> Tensor:
     index = torch.zeros((), dtype=torch.int64, device=device)
     for spans, stride in zip(spans_per_dim, strides, strict=True):
         index = index.unsqueeze(-1) + global_indices(spans, device) * stride

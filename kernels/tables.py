@@ -1,6 +1,6 @@
 """Small tables of integers that a kernel reads from its device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,26 +13,26 @@ _CHUNK = 64  # Numbers that one launch takes as arguments.
 _in_graphs: set[Tensor] = set()
 
 
-class Table:
-    """The same numbers on each device and stream that asks for them."""
+# By stream and by the caller's own key.
+Tables = dict[tuple[object, object], Tensor]
 
-    def __init__(self, values: Sequence[int]) -> None:
-        self.values = values
-        self._copies: dict[object, Tensor] = {}
 
-    def on(self, device: torch.device) -> Tensor:
-        if backend.is_capturing(device):
-            # A capture comes after its warm-up's work, so any stream's copy has arrived.
-            table = next((t for t in self._copies.values() if t.device == device), None)
-            if table is None:
-                return _written_by_graph(self.values, device)
-            _in_graphs.add(table)
-            return table
-        # An upload is ordered only on the stream that made it, so each stream has its own.
-        place = torch.cuda.current_stream(device) if device.type == "cuda" else device
-        if place not in self._copies:
-            self._copies[place] = _uploaded(self.values, device)
-        return self._copies[place]
+def on_device(
+    tables: Tables, key: object, values: Callable[[], Sequence[int]], device: torch.device
+) -> Tensor:
+    """The table for this launch, from `tables` or else made now."""
+    if backend.is_capturing(device):
+        # A capture comes after its warm-up's work, so any stream's copy has arrived.
+        for (_, known), table in tables.items():
+            if known == key and table.device == device:
+                _in_graphs.add(table)
+                return table
+        return _written_by_graph(values(), device)
+    # An upload is ordered only on the stream that made it, so each stream has its own.
+    place = torch.cuda.current_stream(device) if device.type == "cuda" else device, key
+    if place not in tables:
+        tables[place] = _uploaded(values(), device)
+    return tables[place]
 
 
 def _uploaded(values: Sequence[int], device: torch.device) -> Tensor:

@@ -85,20 +85,30 @@ class Call:
         return tuple(i for i, name in enumerate(self.owners) if name in self.schema.written)
 
     @cached_property
-    def result_tree(self) -> Any:
-        """What the op returns, with replicated specs as tensors. Raises if the call is invalid."""
+    def _on_meta(self) -> Any:
         args, kwargs = map_leaves(to_meta, (self.args, self.kwargs), Spec)
         if "device" in kwargs:
             kwargs |= {"device": _META, "pin_memory": None}
         try:
-            tree = meta_kernel(self.op)(*args, **kwargs)
+            return meta_kernel(self.op)(*args, **kwargs)
         except NotImplementedError:
             raise
         except Exception as error:
             raise InvalidCall(f"{self}: {error}") from error
+
+    @cached_property
+    def result_tree(self) -> Any:
+        """What the op returns, with replicated specs as tensors. Raises if the call is invalid."""
         return map_leaves(
-            lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()), tree, torch.Tensor
+            lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()),
+            self._on_meta,
+            torch.Tensor,
         )
+
+    @property
+    def shifts(self) -> list[int]:
+        """How many elements after its base's first each result of a view starts."""
+        return [result.storage_offset() for result in leaves(self._on_meta, torch.Tensor)]
 
     @cached_property
     def results(self) -> tuple[Spec, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -10,6 +11,7 @@ REDUCE_OPS = ("sum", "avg", "max", "min", "product", "norm")
 
 _P = TypeVar("_P", bound="Placement")
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_interning = threading.RLock()
 
 
 class Placement:
@@ -22,7 +24,8 @@ class Placement:
         if placement is None:
             placement = object.__new__(cls)
             placement.__dict__.update(fields)
-            _interned[key] = placement
+            with _interning:
+                placement = _interned.setdefault(key, placement)
         return placement
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -119,6 +122,8 @@ class Partial(Placement):
 REPLICATE = Replicate()
 SUM = Partial()
 
+Layout = tuple[Placement, ...]  # One placement for each mesh axis.
 
-def describe(placements: tuple[Placement, ...]) -> str:
+
+def describe(placements: Layout) -> str:
     return f"[{', '.join(map(str, placements))}]"

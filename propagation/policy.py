@@ -37,7 +37,12 @@ def shortlist(
     ranked, contested = [], []
     for axis in range(mesh.ndim):
         choices = _candidates(rule, axis, operands, results, wanted, in_place)
-        if in_place:
+        if part.kept is not None:
+            own = operands[part.kept]
+            cuts = [rule.shard(*cut) for cut in followed_cuts(rule, part.kept, own, axis)]
+            choices = [c for c in cuts if c.inputs[part.kept] is own.placements[axis]] or cuts
+            choices = choices[:1] or [rule.replicate()]
+        elif in_place:
             choices = _keeping(choices, operands[0].placements[axis])
         free = next((c for c in choices if _is_free(rule, c, axis, operands)), None)
         if free or len(choices) == 1:

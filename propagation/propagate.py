@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.choices import all_choices, combine
 from tshard.propagation.policy import shortlist
+from tshard.propagation.precision import with_sum_dtype
 from tshard.propagation.registry import parts_of
 from tshard.propagation.rule import Part, Rule
 from tshard.propagation.schemas import Op
@@ -109,7 +110,8 @@ def assemble(call: Call, considered: StrategyType) -> Selection:
     for winner in winners:
         assert winner.part is not None
         inputs.update(zip(winner.part.operands, winner.input_specs, strict=True))
-        outputs.update(zip(winner.part.results, winner.output_specs, strict=True))
+        for result, spec in zip(winner.part.results, winner.output_specs, strict=True):
+            outputs[result] = with_sum_dtype(call, winner.input_specs, spec)
         unread += [winner.part.operands[i] for i in winner.part.rule.unread]
     input_specs = tuple(spec if i in unread else inputs[i] for i, spec in enumerate(call.operands))
     output_specs = tuple(outputs[i] for i in range(len(outputs)))

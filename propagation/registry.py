@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tshard.propagation.call import Call
 from tshard.propagation.rule import Part, Rule
@@ -13,9 +14,16 @@ from tshard.propagation.schemas import CustomOp, Op, OpPacket, functional_form, 
 RuleFunction = Callable[[Call], Rule | Sequence[Part] | None]
 _F = TypeVar("_F", bound=RuleFunction)
 
+
+class UserRule(NamedTuple):
+    function: RuleFunction
+    local: Callable[..., Any] | None
+    token: str  # Unique, since nothing short of running a function shows what it depends on.
+
+
 by_name: dict[str, RuleFunction] = {}  # Covers every overload, and the in-place forms.
 families: list[tuple[Callable[[Op], bool], RuleFunction]] = []
-_by_overload: dict[Op, RuleFunction] = {}
+user_rules: dict[Op, UserRule] = {}
 on_change: list[Callable[[], None]] = []  # Lets the layer above drop plans made from old rules.
 
 
@@ -39,12 +47,21 @@ def family(has_member: Callable[[Op], bool]) -> Callable[[_F], _F]:
     return register
 
 
-def register_rule(op: Op | OpPacket | CustomOp) -> Callable[[_F], _F]:
-    """Decorate a function from a `Call` to a `Rule` to make it the rule of `op`."""
+def register_rule(
+    op: Op | OpPacket | CustomOp, *, local: Callable[..., Any] | None = None
+) -> Callable[[_F], _F]:
+    """Decorate a function from a `Call` to a `Rule` to make it the rule of `op`.
+
+    `local(exchange, *args, **kwargs)` runs on each rank's shards in place of the op.
+    `exchange(tensor)` stacks the tensors of all ranks that share the rule's `exchanged` factors,
+    along a new first dim. Without `local` those factors stay whole.
+    """
     overloads = overloads_of(op)
+    if not (local is None or callable(local)):
+        raise TypeError(f"register_rule: local is a function of the shards, not {local!r}")
 
     def register(function: _F) -> _F:
-        _by_overload.update(dict.fromkeys(overloads, function))
+        user_rules.update(dict.fromkeys(overloads, UserRule(function, local, uuid.uuid4().hex)))
         for callback in on_change:
             callback()
         return function
@@ -53,12 +70,8 @@ def register_rule(op: Op | OpPacket | CustomOp) -> Callable[[_F], _F]:
 
 
 def fingerprint() -> list[str]:
-    """Changes when the rules that users have registered do."""
-    codes = {op: getattr(function, "__code__", None) for op, function in _by_overload.items()}
-    texts = {
-        op: [c for c in code.co_consts if type(c) is str] for op, code in codes.items() if code
-    }
-    return sorted(f"{op} {code and code.co_code!r} {texts.get(op)}" for op, code in codes.items())
+    """Changes whenever a user registers a rule, so that no stored graph outlives one."""
+    return [each.token for each in user_rules.values()]
 
 
 def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
@@ -73,8 +86,10 @@ def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
 
 def find_rule(op: Op) -> RuleFunction | None:
     schema = schema_of(op)
-    if op in _by_overload or schema.outs:
-        return _by_overload.get(op)
+    if op in user_rules:
+        return user_rules[op].function
+    if schema.outs:
+        return None
     if schema.name in by_name:
         return by_name[schema.name]
     functional = functional_form(op) if schema.written else None
@@ -97,4 +112,6 @@ def parts_of(call: Call) -> Sequence[Part] | None:
             f"the rule {found} does not fit {call}: it describes tensors with {written[0]} -> "
             f"{written[1]} dims, but they have {actual[0]} -> {actual[1]}"
         )
+    if found.exchanged and call.op in user_rules and not user_rules[call.op].local:
+        found = found.without(found.exchanged)
     return [Part(found, tuple(range(len(actual[0]))), tuple(range(len(actual[1]))))]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -121,6 +121,21 @@ class Rule:
     def factors(self) -> list[str]:
         return sorted({name for places in self.places for name in places})
 
+    def without(self, factors: str) -> Rule:
+        """The same rule, except that the dims which have these factors cannot be sharded."""
+        inputs, outputs = (
+            [["" if {*dim} & {*factors} else dim for dim in dims] for dims in side]
+            for side in (self.inputs, self.outputs)
+        )
+        rule = replace(self, inputs=inputs, outputs=outputs, exchanged="")
+        lost = "".join(  # Factors that shared a dim with them.
+            name
+            for old, new in zip(self.places, rule.places, strict=True)
+            for name in old.keys() - new.keys()
+            if name in rule.factors
+        )
+        return rule.without(lost) if lost else rule
+
     def replicate(self) -> Choice:
         return Choice((REPLICATE,) * len(self.inputs), (REPLICATE,) * len(self.outputs))
 
@@ -186,3 +201,4 @@ class Part(NamedTuple):
     rule: Rule
     operands: tuple[int, ...]
     results: tuple[int, ...]
+    kept: int | None = None  # The place in `operands` of one whose layout must not change.

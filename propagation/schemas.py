@@ -65,6 +65,12 @@ def schema_of(op: Op) -> Schema:
     )
 
 
+def signature_of(op: Op) -> str:
+    """The op's arguments and results, as `torch.library` writes them."""
+    text = str(op._schema)
+    return text[text.index("(") :]
+
+
 @cache
 def functional_form(op: Op) -> Op | None:
     """The overload that returns what an in-place or `out=` overload writes."""

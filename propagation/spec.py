@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,7 @@ Coordinate = tuple[int, ...]  # A rank's index along each mesh axis.
 Spans = tuple[tuple[int, int, int], ...]  # (size, start, length) for each factor of one dim.
 
 _interned: WeakValueDictionary[tuple[Any, ...], Spec] = WeakValueDictionary()
+_interning = threading.RLock()
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
@@ -42,6 +44,8 @@ class Spec:
     simplest form: a layout that equals plain `Shard(d)` reads back as `Shard(d)`.
     `is_parameter` marks a module's parameter, or a view or cast of one. `merged_axes` shard the
     first dim only because a view merged a later one into it, as with a batch of one sequence.
+    `sum_dtype` is the dtype in which a pending reduction travels, if that is not the tensor's own.
+    The shard has the wider of the two, its `shard_dtype`.
     """
 
     mesh: Topology
@@ -51,6 +55,8 @@ class Spec:
     strides: Shape
     is_parameter: bool
     merged_axes: tuple[int, ...]
+    sum_dtype: torch.dtype | None
+    shard_dtype: torch.dtype
     ndim: int
     numel: int
     factors: tuple[tuple[Factor, ...], ...]  # Per dim.
@@ -69,6 +75,7 @@ class Spec:
         strides: Sequence[int] | None = None,
         is_parameter: bool = False,
         merged_axes: Sequence[int] = (),
+        sum_dtype: torch.dtype | None = None,
     ) -> Spec:
         return _build(
             mesh,
@@ -78,6 +85,7 @@ class Spec:
             dense_strides(shape) if strides is None else tuple(strides),
             is_parameter,
             tuple(merged_axes),
+            sum_dtype,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -90,14 +98,15 @@ class Spec:
         placements = tuple(placements)
         if placements == self.placements:
             return self
-        return _build(
-            self.mesh, self.shape, placements, self.dtype, self.strides, self.is_parameter
-        )
+        same = self.dtype, self.strides, self.is_parameter
+        return _build(self.mesh, self.shape, placements, *same, (), self.sum_dtype)
 
     def replace(self, **changes: Any) -> Spec:
         names = ("mesh", "shape", "placements", "dtype", "strides", "is_parameter")
         if not changes.keys() & {"mesh", "shape", "placements"}:
             changes.setdefault("merged_axes", self.merged_axes)
+        if changes.get("dtype", self.dtype) is self.dtype:
+            changes.setdefault("sum_dtype", self.sum_dtype)
         return Spec(**{name: getattr(self, name) for name in names} | changes)
 
     def replicated(self, axes: Sequence[int] | None = None) -> Spec:
@@ -105,6 +114,10 @@ class Spec:
         return self.with_placements(
             [REPLICATE if axes is None or a in axes else p for a, p in enumerate(self.placements)]
         )
+
+    def without_terms(self) -> Spec:
+        """The same tensor once its pending reductions are carried out."""
+        return self.replicated(self.partial_axes)
 
     @property
     def is_replicated(self) -> bool:
@@ -159,7 +172,8 @@ def _build(
     dtype: torch.dtype,
     strides: Shape,
     is_parameter: bool,
-    merged_axes: tuple[int, ...] = (),
+    merged_axes: tuple[int, ...],
+    sum_dtype: torch.dtype | None,
 ) -> Spec:
     cuts, partial_axes = _sort_placements(mesh, shape, placements, dtype)
     factors = list(map(_uncut, shape))
@@ -169,6 +183,8 @@ def _build(
         factors[dim], largest[dim], by_axis = _cut(dim, shape[dim], mesh.shape, *dim_cuts.items())
         for axis, shard, key in by_axis:
             simplest[axis], ownership[axis] = shard, key
+    if not partial_axes or sum_dtype is dtype:
+        sum_dtype = None
     fields = {
         "mesh": mesh,
         "shape": shape,
@@ -177,15 +193,17 @@ def _build(
         "strides": strides,
         "is_parameter": is_parameter,
         "merged_axes": merged_axes,
+        "sum_dtype": sum_dtype,
     }
     key = tuple(fields.values())
     spec = _interned.get(key)
     if spec is None:
-        spec = _interned[key] = object.__new__(Spec)
+        spec = object.__new__(Spec)
         numel = math.prod(shape)
         shard_axes = tuple([axis for axis, key in enumerate(ownership) if key])
         spec.__dict__.update(
             fields,
+            shard_dtype=sum_dtype if sum_dtype and sum_dtype.itemsize > dtype.itemsize else dtype,
             ndim=len(shape),
             numel=numel,
             factors=tuple(factors),
@@ -195,7 +213,20 @@ def _build(
             largest_shard=tuple(largest),
             ownership=tuple(ownership),
         )
+        with _interning:
+            spec = _interned.setdefault(key, spec)
     return spec
+
+
+@lru_cache(maxsize=1024)
+def packed(spec: Spec) -> Spec:
+    """The spec of a copy: without gaps, and with its dims nested in the same order."""
+    return spec.replace(strides=dense_strides(spec.shape, stride_order(spec.strides)))
+
+
+def is_dense(spec: Spec) -> bool:
+    pairs = zip(spec.shape, spec.strides, packed(spec).strides, strict=True)
+    return all(size <= 1 or own == dense for size, own, dense in pairs)
 
 
 # Specs of a new shape share most of their dims with old ones, so each dim is cached by itself.

@@ -56,7 +56,7 @@ class Step(NamedTuple):
 
     @property
     def wire_dtype(self) -> torch.dtype:
-        return _wire_dtype(self.source.dtype, self.target.dtype, bool(self.reduced_axes))
+        return _wire_dtype(self.source, self.target, bool(self.reduced_axes))
 
     def peers(self, coordinate: Coordinate) -> list[Coordinate]:
         return self.source.mesh.peers(coordinate, self.axes)
@@ -72,9 +72,14 @@ def can_sum(reduction: Partial | None, dtype: torch.dtype) -> bool:
     return reduction is SUM and dtype in _SUMMABLE
 
 
-def _wire_dtype(source: torch.dtype, target: torch.dtype, reduces: bool) -> torch.dtype:
+def _wire_dtype(source: Spec, target: Spec, reduces: bool) -> torch.dtype:
     """Widen after a move, but before a reduction, which was asked for in the wider type."""
-    return source if source.itemsize < target.itemsize and not reduces else target
+    if reduces:
+        return (
+            source.sum_dtype if source.sum_dtype and source.dtype is target.dtype else target.dtype
+        )
+    old, new = source.shard_dtype, target.shard_dtype
+    return old if old.itemsize < new.itemsize else new
 
 
 def plan_step(source: Spec, target: Spec) -> Step:
@@ -122,7 +127,7 @@ def plan_step(source: Spec, target: Spec) -> Step:
             collective, elements = Collective.ALL_REDUCE, 2 * result * foreign
         elif not _narrows(source, target, gathered_dims):  # Else most pieces would be padding.
             collective = Collective.ALL_GATHER
-    volume = elements * _wire_dtype(source.dtype, target.dtype, bool(reduced)).itemsize
+    volume = elements * _wire_dtype(source, target, bool(reduced)).itemsize
     return Step(source, target, collective, axes, reduced, volume, mesh.link(axes).seconds(volume))
 
 

@@ -66,7 +66,7 @@ def plan_transfer(source: Spec, target: Spec) -> TransferPlan:
             f"no transfer leads from {source} to {target}: they need the same mesh and shape, "
             "and a shard becomes partial only by way of Replicate()"
         )
-    if source.placements == target.placements and source.dtype == target.dtype:
+    if source.placements == target.placements and source.shard_dtype == target.shard_dtype:
         return TransferPlan((), 0.0)
     joining = [a for a in target.partial_axes if source.placements[a] is not target.placements[a]]
     if joining:  # Becoming partial is local, and comes last.
@@ -116,6 +116,8 @@ def _improve(best: TransferPlan, order: Sequence[int], may_merge: bool) -> Trans
             stop = target.with_placements(placements)
         except LayoutError:
             continue
+        if source.sum_dtype and source.dtype is target.dtype and stop is not target:
+            stop = stop.replace(sum_dtype=source.sum_dtype)
         if stays_sharded and stop is not target and stop.largest_shard == stop.shape:
             continue
         cheapest, route = best.cost, None
@@ -168,7 +170,7 @@ def _kind(member: int, step: Step) -> Any:
     if not step.axes:
         return member
     terms = [step.source.placements[axis] for axis in step.reduced_axes]
-    dtypes = (step.source.dtype, step.target.dtype)
+    dtypes = (step.source.shard_dtype, step.wire_dtype, step.target.shard_dtype)
     return step.source.mesh, step.collective, step.axes, step.reduced_axes, *terms, *dtypes
 
 

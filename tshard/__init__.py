@@ -2,15 +2,14 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard.core.tensor import ShardedTensor  # isort: skip  (The other modules build on it.)
+from tshard import members as _members  # noqa: F401  (Completes the tensor's class.)
 from tshard.checkpoint.export import full_state_dict, save_safetensors
 from tshard.checkpoint.job import CheckpointError
 from tshard.checkpoint.materialize import init_parameters
 from tshard.checkpoint.reading import load_safetensors
 from tshard.checkpoint.training import load_checkpoint, save_checkpoint
+from tshard.comm.agreement import RanksDisagree
 from tshard.comm.costs import set_profile
-from tshard.core import overrides as _overrides  # noqa: F401  (Registers kernels with torch.)
-from tshard.core.checking import RanksDisagree
 from tshard.core.creation import (
     distribute_tensor,
     empty,
@@ -21,8 +20,9 @@ from tshard.core.creation import (
     shard_batch,
     zeros,
 )
+from tshard.core.execution import GatherWarning
 from tshard.core.fused_matmul import matmul
-from tshard.core.shardwise import GatherWarning
+from tshard.core.tensor import ShardedTensor
 from tshard.display.pictures import draw
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.modules import shard_module

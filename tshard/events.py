@@ -7,19 +7,31 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from tshard.propagation.call import Call
 from tshard.propagation.placements import describe
+from tshard.propagation.propagate import Selection
 from tshard.propagation.steps import Step
 from tshard.propagation.topology import Topology
 
 T = TypeVar("T")
 
 
-class Traffic(NamedTuple):
+class OpCause(NamedTuple):
+    """An op that needs a collective. Without a selection it has no rule."""
+
+    call: Call
+    selection: Selection | None
+    exchanges_statistics: bool = False
+
+
+Cause = OpCause | str  # Why a collective runs: an op, or a few words.
+
+
+class Transmission(NamedTuple):
     """One collective, as this rank takes part in it."""
 
     collective: str
@@ -27,24 +39,18 @@ class Traffic(NamedTuple):
     axes: tuple[int, ...]
     nbytes: int  # Sent to other ranks.
     steps: tuple[Step, ...]  # The moves that it serves. None for statistics and checks.
-    cause: Any
+    cause: Cause
 
 
-observers: list[Callable[[Traffic], None]] = []
+observers: list[Callable[[Transmission], None]] = []
 # Each is told "gather" or "decomposition" whenever an op runs without a rule.
 fallback_observers: list[Callable[[str, Call], None]] = []
 
-# Why the next collective runs: the `OpPlan` of an op, or a few words.
-cause: Any = None
-
-# A model is running on fake, whole tensors for the planner, so pinned layouts do not apply.
-is_capturing = False
-
 
 @contextmanager
-def watch() -> Iterator[list[Traffic]]:
+def watch() -> Iterator[list[Transmission]]:
     """Collect the collectives that run inside the block."""
-    seen: list[Traffic] = []
+    seen: list[Transmission] = []
     observer = seen.append
     observers.append(observer)
     try:

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard.comm.mesh import mesh_like
-from tshard.core.tensor import ShardedTensor, mesh_in, wrap
+from tshard.comm.mesh import mesh_in, mesh_like
+from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation.placements import Partial, Replicate, Shard
 from tshard.propagation.spec import Spec, dense_strides, stride_order
-from tshard.transfer import in_order
+from tshard.transfer.eager import in_order
 
 VERSION = 1
 _KINDS = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}
 
 
 def reduce(tensor: ShardedTensor) -> tuple[Any, ...]:
-    value = tensor._value.freshen()
+    value = value_of(tensor)
     spec, mesh = value.spec, mesh_in(value.spec)
     fields = {
         "mesh": (mesh.device_type, mesh.shape, mesh.ranks, mesh.names),
@@ -30,7 +30,7 @@ def reduce(tensor: ShardedTensor) -> tuple[Any, ...]:
         "requires_grad": tensor.requires_grad,
         "is_parameter": tensor._is_param,
     }
-    return rebuild, (VERSION, value.local, fields)
+    return rebuild, (VERSION, value.local.to(spec.dtype), fields)
 
 
 def rebuild(version: int, local: Tensor, fields: dict[str, Any]) -> ShardedTensor:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import events
-from tshard.comm import collectives
+from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import Mesh, mesh_of
 from tshard.kernels.backend import compute_dtype
 from tshard.local.site import Deferred, Site, function_at
@@ -212,9 +211,8 @@ class _Sample:
             own_outcome = map_leaves(
                 Tensor.cpu, outcome(Site(call, selection, mesh, mesh.coordinate)), Tensor
             )
-            events.cause = "check_rule"
             outcomes = dict(
-                zip(everyone, collectives.gather_objects(own_outcome, mesh), strict=True)
+                zip(everyone, gather_objects(own_outcome, mesh, "check_rule"), strict=True)
             )
 
         for here, found in outcomes.items():

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from tshard.propagation.choices import combine, followed_cuts, partial_choices
 from tshard.propagation.factors import LayoutError
-from tshard.propagation.graph.graph import Graph, Node, Operation, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Operation, Output, Role
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.policy import stays_small
 from tshard.propagation.rule import Choice
@@ -79,7 +79,7 @@ def _reached(
     graph: Graph, node: Node, chosen: Mapping[Node, Choice], axis: int
 ) -> Iterator[tuple[Node, Choice]]:
     """The undecided neighbours that can follow one of the node's shards, and how."""
-    neighbours: list[tuple[Node, int, Value, Placement]] = []
+    neighbours: list[tuple[Node, int, Output, Placement]] = []
     for value, placement in zip(node.results, chosen[node].outputs, strict=True):
         neighbours += [(reader, slot, value, placement) for reader, slot in graph.readers[value]]
     for value, placement in zip(node.operands, chosen[node].inputs, strict=False):

@@ -27,7 +27,6 @@ _PRODUCTS = ("_int_mm", "addbmm", "addmm", "addmv", "baddbmm", "bmm", "mm", "mv"
 
 # Numbers per row, where they are not two.
 _STATISTICS = {
-    **dict.fromkeys(("_log_softmax_backward_data", "_softmax_backward_data"), 1),
     **dict.fromkeys(
         ("_fused_rms_norm", "native_layer_norm", "std", "std_mean", "var", "var_mean"), 3
     ),
@@ -91,7 +90,9 @@ def statistics_bytes(operation: Operation, strategy: Strategy, here: Coordinate)
     if name in ("argmax", "argmin", "max", "min", "topk"):  # Candidates, with their indices.
         size = int(call.get("k", 1)) * (source.dtype.itemsize + 8)
     else:
-        size = _STATISTICS.get(name, 2) * max(source.dtype.itemsize, 4)
+        size = _STATISTICS.get(name, 1 if name.endswith("_backward_data") else 2) * max(
+            source.dtype.itemsize, 4
+        )
     return rows * size * (source.mesh.count(strategy.exchange_axes) - 1)
 
 

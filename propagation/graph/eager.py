@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from tshard.propagation.call import Call, map_leaves
-from tshard.propagation.graph.graph import Graph, Node, Operation, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Operation, Output, Role
 from tshard.propagation.placements import Placement
 from tshard.propagation.propagate import select
 from tshard.propagation.spec import Spec
@@ -14,10 +14,10 @@ from tshard.propagation.strategies import Strategy
 
 
 def needed_pins(
-    graph: Graph, strategies: Mapping[Node, Strategy], pinnable: Mapping[Value, Sequence[str]]
+    graph: Graph, strategies: Mapping[Node, Strategy], pinnable: Mapping[Output, Sequence[str]]
 ) -> dict[str, tuple[Placement, ...]]:
     """Play the eager policy through, and pin each value that it would shard unlike the plan."""
-    eager: dict[Value, Spec] = {}
+    eager: dict[Output, Spec] = {}
     pins: dict[str, tuple[Placement, ...]] = {}
     results_of = cache(_eager_results)
     for node in graph.nodes[: graph.backward_start]:
@@ -49,12 +49,12 @@ def _eager_results(operation: Operation, operands: tuple[Spec, ...]) -> tuple[Sp
     return select(call, [operation.part]).output_specs
 
 
-def _as_read(graph: Graph, strategies: Mapping[Node, Strategy], value: Value) -> Spec:
+def _as_read(graph: Graph, strategies: Mapping[Node, Strategy], value: Output) -> Spec:
     """The layout that forward's readers start from, after any reshard that they share."""
     readers = [(n, i) for n, i in graph.readers[value] if graph.position[n] < graph.backward_start]
     if len(readers) != 1:
         return strategies[value.node].output_specs[value.index]
     reader, slot = readers[0]
     if reader.role is Role.HOLD:
-        return _as_read(graph, strategies, Value(reader))
+        return _as_read(graph, strategies, Output(reader))
     return strategies[reader].input_specs[slot]

@@ -70,21 +70,23 @@ class Node:
     """One op. An op that writes to its first operand stands for that op on a copy."""
 
     operation: Operation
-    operands: tuple[Value, ...] = ()
+    operands: tuple[Output, ...] = ()
     role: Role = Role.OP
     name: str = ""
     like: Node | None = None  # The node whose layout this one must have.
 
     @property
-    def results(self) -> list[Value]:
-        return [Value(self, index) for index in range(len(self.operation.results))]
+    def results(self) -> list[Output]:
+        return [Output(self, index) for index in range(len(self.operation.results))]
 
     def __repr__(self) -> str:
         return str(self.operation.op) if self.role is Role.OP else f"{self.role.value} {self.name}"
 
 
 @dataclass(frozen=True)
-class Value:
+class Output:
+    """One of a node's results."""
+
     node: Node
     index: int = 0
 
@@ -103,15 +105,15 @@ class Operations:
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any = None
     ) -> Node:
         """A call on values. `returned` has specs as tensors; by default a meta kernel tells."""
-        operands = tuple(leaves((args, kwargs), Value))
-        args, kwargs = map_leaves(lambda value: value.spec, (args, kwargs), Value)
+        operands = tuple(leaves((args, kwargs), Output))
+        args, kwargs = map_leaves(lambda value: value.spec, (args, kwargs), Output)
         return Node(self._operation(op, args, kwargs, returned), operands)
 
     def marker(
-        self, role: Role, of: Value | Spec, name: str = "", like: Node | None = None
+        self, role: Role, of: Output | Spec, name: str = "", like: Node | None = None
     ) -> Node:
         """A node that brings in a tensor of some spec, or passes on a value."""
-        spec, operands = (of.spec, (of,)) if isinstance(of, Value) else (of, ())
+        spec, operands = (of.spec, (of,)) if isinstance(of, Output) else (of, ())
         return Node(self._operation(ALIAS, (spec,), {}, spec), operands, role, name, like)
 
     def _operation(self, op: Op, args: Any, kwargs: Any, returned: Any) -> Operation:
@@ -135,7 +137,7 @@ class Graph:
         self.nodes = [*forward, *backward]
         self.backward_start = len(forward)
         self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.readers: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
+        self.readers: dict[Output, list[tuple[Node, int]]] = defaultdict(list)
         for node in self.nodes:
             for slot, value in enumerate(node.operands):
                 self.readers[value].append((node, slot))
@@ -143,7 +145,7 @@ class Graph:
     def with_role(self, *roles: Role) -> list[Node]:
         return [node for node in self.nodes if node.role in roles]
 
-    def edges(self) -> Iterator[tuple[Value, Node, int]]:
+    def edges(self) -> Iterator[tuple[Output, Node, int]]:
         """Each value that is read, with its reader and its place among that one's operands."""
         for node in self.nodes:
             for slot, value in enumerate(node.operands):

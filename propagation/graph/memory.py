@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tshard.propagation.graph.graph import Graph, Node, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Output, Role
 from tshard.propagation.spec import Spec
 from tshard.propagation.strategies import Strategy
 
@@ -18,7 +18,7 @@ HANDED_OUT = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE)
 class Block(NamedTuple):
     """A shard of `value`, or with a `reader`, the copy that resharding it for that reader makes."""
 
-    value: Value
+    value: Output
     start: int
     stop: int  # The last position at which it exists.
     copies: int = 1
@@ -35,7 +35,7 @@ def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
     trained = {node.like for node in graph.with_role(Role.GRADIENT)}
     spare = spare_values(graph)
     views = {node for node in graph.nodes if _borrows(node, spare)}
-    needed: dict[Value, int] = {}  # Until when; by itself, or through a view of it.
+    needed: dict[Output, int] = {}  # Until when; by itself, or through a view of it.
     blocks = []
     for position in range(end, -1, -1):
         node = graph.nodes[position]
@@ -57,16 +57,16 @@ def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
     return blocks
 
 
-def spare_values(graph: Graph) -> set[Value]:
+def spare_values(graph: Graph) -> set[Output]:
     """The values whose memory is their only reader's to take over, or to overwrite."""
-    spare: set[Value] = set()
+    spare: set[Output] = set()
     for node in graph.nodes:
         if node.role in (Role.OP, Role.HOLD) and not _borrows(node, spare):
             spare.update(value for value in node.results if len(graph.readers[value]) == 1)
     return spare
 
 
-def _borrows(node: Node, spare: set[Value]) -> bool:
+def _borrows(node: Node, spare: set[Output]) -> bool:
     """Whether the node's results live in the memory of an operand that goes on existing."""
     if not (node.operation.is_view and node.operands) or node.role in HANDED_OUT:
         return False

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import torch
 
-from tshard.propagation.graph.graph import Graph, Node, Operations, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Operations, Output, Role
 from tshard.propagation.topology import Topology
 
 
@@ -53,19 +53,19 @@ def _delay_sources(forward: Sequence[Node]) -> list[Node]:
     return list(nodes | waiting)
 
 
-def _remake_views(forward: set[Node], backward: Sequence[Node]) -> tuple[set[Value], list[Node]]:
+def _remake_views(forward: set[Node], backward: Sequence[Node]) -> tuple[set[Output], list[Node]]:
     """The values that backward takes from forward, none of them a view, and the new backward."""
-    saved: set[Value] = set()
+    saved: set[Output] = set()
     nodes: list[Node] = []
 
-    def recall(value: Value) -> Value:
+    def recall(value: Output) -> Output:
         if value.node not in forward:
             return value
         if not _is_view(value.node):
             saved.add(value)
             return value
         nodes.append(replace(value.node, operands=tuple(map(recall, value.node.operands))))
-        return Value(nodes[-1], value.index)
+        return Output(nodes[-1], value.index)
 
     for node in backward:
         node.operands = tuple(map(recall, node.operands))
@@ -74,16 +74,16 @@ def _remake_views(forward: set[Node], backward: Sequence[Node]) -> tuple[set[Val
 
 
 def _hold_saved(
-    operations: Operations, forward: Sequence[Node], backward: Sequence[Node], saved: set[Value]
+    operations: Operations, forward: Sequence[Node], backward: Sequence[Node], saved: set[Output]
 ) -> list[Node]:
-    nodes, held = [], dict[Value, Value]()
+    nodes, held = [], dict[Output, Output]()
     for node in forward:
         node.operands = tuple(held.get(value, value) for value in node.operands)
         nodes.append(node)
         for value in node.results:
             if value in saved and node.role in (Role.OP, Role.PARAMETER):
                 nodes.append(operations.marker(Role.HOLD, value))
-                held[value] = Value(nodes[-1])
+                held[value] = Output(nodes[-1])
     for node in backward:
         node.operands = tuple(held.get(value, value) for value in node.operands)
     return nodes
@@ -94,7 +94,7 @@ def _merge_views(phase: Sequence[Node]) -> list[Node]:
     first: dict[object, Node] = {}
     merged: dict[Node, Node] = {}
     for node in phase:
-        node.operands = tuple(Value(merged.get(v.node, v.node), v.index) for v in node.operands)
+        node.operands = tuple(Output(merged.get(v.node, v.node), v.index) for v in node.operands)
         if _is_view(node):
             merged[node] = first.setdefault((node.operation, node.operands), node)
     return list(phase)
@@ -102,14 +102,14 @@ def _merge_views(phase: Sequence[Node]) -> list[Node]:
 
 def _hold_shared(operations: Operations, phase: Sequence[Node]) -> list[Node]:
     readers = Counter(value for node in phase for value in node.operands)
-    nodes, held = [], dict[Value, Value]()
+    nodes, held = [], dict[Output, Output]()
     for node in phase:
         for value in node.operands:
             # A view of the whole tensor does the job already.
             holds = _is_view(value.node) and value.spec.numel == value.node.operands[0].spec.numel
             if readers[value] > 1 and not holds and value not in held:
                 nodes.append(operations.marker(Role.HOLD, value))
-                held[value] = Value(nodes[-1])
+                held[value] = Output(nodes[-1])
         node.operands = tuple(held.get(value, value) for value in node.operands)
         nodes.append(node)
     return nodes

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tshard.propagation.call import leaves, map_leaves
-from tshard.propagation.graph.graph import Node, Operations, Role, Value
+from tshard.propagation.graph.graph import Node, Operations, Output, Role
 from tshard.propagation.schemas import Op, functional_form, schema_of
 from tshard.propagation.spec import Spec
 
@@ -27,12 +27,14 @@ _SCATTERS = {
 class Cell:
     """What a tensor of the program holds now. A view remembers how to read its `base` again."""
 
-    value: Value
+    value: Output
     base: Cell | None = None
-    read_from: Value | None = None  # What the base held when `value` was made.
+    read_from: Output | None = None  # What the base held when `value` was made.
 
 
 class Tape:
+    """The nodes so far, in running order. A write makes a new node, and changes no old one."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._operations = Operations()
@@ -40,7 +42,7 @@ class Tape:
     def mark(self, role: Role, of: Cell | Spec, name: str = "", like: Node | None = None) -> Cell:
         source = self.read(of) if isinstance(of, Cell) else of
         self.nodes.append(self._operations.marker(role, source, name, like))
-        return Cell(Value(self.nodes[-1]))
+        return Cell(Output(self.nodes[-1]))
 
     def record(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any
@@ -73,19 +75,19 @@ class Tape:
             self._write(cell, value)
         return written
 
-    def read(self, cell: Cell) -> Value:
+    def read(self, cell: Cell) -> Output:
         if cell.base is not None and (source := self.read(cell.base)) != cell.read_from:
             self.nodes.append(Node(cell.value.node.operation, (source,)))
-            cell.value, cell.read_from = Value(self.nodes[-1], cell.value.index), source
+            cell.value, cell.read_from = Output(self.nodes[-1], cell.value.index), source
         return cell.value
 
     def _emit(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any = None
-    ) -> list[Value]:
+    ) -> list[Output]:
         self.nodes.append(self._operations.node(op, args, kwargs, returned))
         return self.nodes[-1].results
 
-    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+    def _cast(self, value: Output, dtype: torch.dtype) -> Output:
         if value.spec.dtype == dtype:
             return value
         return self._emit(aten._to_copy.default, (value,), {"dtype": dtype})[0]
@@ -104,7 +106,7 @@ class Tape:
             cells += self.record(op, [element(a, i) for a in args], named, element(returned, i))
         return cells
 
-    def _write(self, cell: Cell, value: Value) -> None:
+    def _write(self, cell: Cell, value: Output) -> None:
         """Give a tensor a new value. A view passes it to its base, and so becomes stale."""
         if cell.base is None:
             cell.value = value

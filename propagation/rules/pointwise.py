@@ -66,13 +66,17 @@ def _linearity(call: Call) -> list[Linear]:
 
 def _is_additive(call: Call) -> bool:
     name, count = call.schema.name, len(call.operands)
+    # A term can be far larger than its sum, and fp16 has no room to scale it.
+    may_scale = all(spec.shard_dtype != torch.float16 for spec in call.operands)
     if name in ("add", "sub", "rsub"):
-        return count == 2 and cmath.isfinite(call.alpha)
+        return (
+            count == 2 and cmath.isfinite(call.alpha) and (may_scale or "alpha" not in call.given)
+        )
     if name in ("mul", "div") and count == 1 and call.get("rounding_mode") is None:
         # Terms of both signs times infinity would sum to NaN.
         factor = call.other
         is_number = not isinstance(factor, Spec) and cmath.isfinite(factor)
-        return is_number and (name == "mul" or factor != 0)
+        return may_scale and is_number and (name == "mul" or factor != 0)
     return name in ("neg", "zero")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tshard.propagation.call import Call
 from tshard.propagation.registry import rule
-from tshard.propagation.rule import Dim, Rule
+from tshard.propagation.rule import Dim, Part, Rule
 from tshard.propagation.rules.dims import broadcast
 from tshard.propagation.spec import Spec
 
@@ -88,9 +88,9 @@ _BACK_ENDS = "cudnn_attention efficient_attention flash_attention flash_attentio
         f"_scaled_dot_product_{x} _scaled_dot_product_{x}_backward" for x in _BACK_ENDS.split()
     )
 )
-def attention(call: Call) -> Rule | None:
+def attention(call: Call) -> Rule | list[Part] | None:
     """By batch `b`, by key/value head `h`, or by the query heads `r` that share one."""
-    if call.dropout_p or call.query.ndim != 4:  # The fused kernels draw their masks by local index.
+    if call.query.ndim != 4:
         return None
     (batch, heads, *_), shared = call.query.shape, call.key.shape[1]
     if 0 in (heads, shared) or heads % shared or call.value.shape[:2] != call.key.shape[:2]:
@@ -108,9 +108,14 @@ def attention(call: Call) -> Rule | None:
     mask = call.get("attn_mask") or call.get("attn_bias")
     if mask is not None and mask.ndim == 3:
         return None
-    return Rule(
+    found = Rule(
         [dims(spec) for spec in call.operands],
         [dims(spec) for spec in call.results],
         sizes,
         independent={i: "bhr" for i, spec in enumerate(call.results) if spec.ndim < 3},
     )
+    if not (call.dropout_p and call.schema.name.endswith("_backward")):
+        return found
+    # Backward draws forward's masks again, so it must run on the same shards.
+    operands, results = (tuple(range(len(specs))) for specs in (call.operands, call.results))
+    return [Part(found, operands, results, kept=call.owners.index("out"))]

@@ -32,6 +32,11 @@ ELEMENTWISE_LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss
     soft_margin_loss
 """
+# Ops that add up or multiply many elements. Local forms give their terms in the shard's dtype.
+ACCUMULATING = f"""
+    _foreach_norm _foreach_powsum linalg__powsum linalg_vector_norm mean nansum nll_loss_forward
+    prod sum {ELEMENTWISE_LOSSES}
+""".split()
 
 
 def reduced_dims(call: Call) -> set[int]:

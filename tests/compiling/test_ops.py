@@ -265,12 +265,13 @@ def test_what_cannot_be_compiled_says_so(mesh):
         Compiled(lambda x: x[x > 0])(x)
     with pytest.raises(Exception, match=r"tshard cannot compile from_local\(run_check"):
         Compiled(lambda t: ShardedTensor.from_local(t, mesh, run_check=True))(x.to_local())
-    row = x[0]  # This needed communication, and a graph could not keep it up to date.
-    with pytest.raises(Exception, match="has an alias in another layout"):
-        Compiled(lambda x: x.add_(1))(x)
-    del row
+    row = x[0]  # This needed communication, and a graph could not write it back.
+    with pytest.raises(Exception, match="a view that needed communication"):
+        Compiled(lambda row: row.add_(1))(row)
+    with pytest.raises(Exception, match="one of its aliases is an input too"):
+        Compiled(lambda x, row: x.add_(1) + row)(x, row)
     Compiled(lambda x: x.add_(1))(x)
-    assert_same(x, data(mesh, 4, 3) + 1)
+    assert_same([x, row], [data(mesh, 4, 3) + 1, data(mesh, 4, 3)[0] + 1])
     with pytest.raises(RuntimeError, match="index out of range"):
         Compiled(F.embedding)(torch.tensor([4]), x.cpu())
 

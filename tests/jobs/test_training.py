@@ -98,7 +98,7 @@ def test_data_parallel_reduces_just_the_used_rows_of_a_position_table(mesh):
 
 @pytest.mark.distributed(2)
 def test_gradients_reduce_in_buckets_of_bounded_size(mesh, monkeypatch):
-    monkeypatch.setattr("tshard.value.BUCKET_BYTES", 30_000)
+    monkeypatch.setattr("tshard.core.value.BUCKET_BYTES", 30_000)
     update = compare(llama, mesh, ["dp"])["update"]
     assert set(kinds(update)) == {"all_reduce"}
     assert 4 <= len(update) <= 5

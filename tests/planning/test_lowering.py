@@ -14,8 +14,8 @@ from tshard import Replicate, Shard, complete_plan
 from tshard.comm.mesh import mesh_of
 from tshard.core import dispatch
 from tshard.planning.capture import capture
-from tshard.planning.making import summarise
 from tshard.planning.plan import Entry
+from tshard.planning.solving import summarise
 from tshard.propagation.graph.graph import Role
 from tshard.propagation.graph.space import Space
 

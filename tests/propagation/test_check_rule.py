@@ -50,7 +50,8 @@ def randn(*shape):
 
 def use_rule(monkeypatch, op, rule):
     """Like `register_rule`, for the length of one test."""
-    monkeypatch.setitem(registry._by_overload, op, lambda call: rule)
+    local = (lambda exchange, *args: op(*args)) if rule.exchanged else None
+    monkeypatch.setitem(registry.user_rules, op, registry.UserRule(lambda call: rule, local, ""))
 
 
 def test_a_right_rule_passes_with_no_process_group():

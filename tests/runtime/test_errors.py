@@ -108,7 +108,7 @@ def test_calls_that_need_one_block_of_memory(mesh):
 
 @pytest.mark.distributed(2)
 def test_a_large_gather_warns_once(mesh, monkeypatch):
-    monkeypatch.setattr("tshard.core.shardwise.warned", set())
+    monkeypatch.setattr("tshard.core.execution.warned", set())
     x = tshard.zeros(17 << 20, dtype=torch.uint8, device_mesh=mesh, placements=[Shard(0)])
     with pytest.warns(tshard.GatherWarning, match=r"nonzero.*17 MiB") as caught:
         x.nonzero()
@@ -223,7 +223,7 @@ def test_changing_shapes_and_scalars_hold_memory_flat(mesh, steps, monkeypatch):
             gc.collect()
         return len(gc.get_objects())
 
-    monkeypatch.setattr("tshard.dispatch.MOST_PLANS", 64)
+    monkeypatch.setattr("tshard.core.dispatch.MOST_PLANS", 64)
     monkeypatch.setattr("tshard.core.dispatch.plans", {})
     for i in range(10, 1400):  # Fills every cache.
         step(i)

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch.distributed as dist
 
-from tshard import CostProfile, Link
+from tshard import CostProfile, Link, events
 from tshard.comm import mesh as meshes
 from tshard.kernels.selfcheck import Result
 from tshard.tools import calibrate, doctor
@@ -101,9 +101,9 @@ def test_calibrate_times_links_where_the_ranks_are(mesh, hosts, groups, tmp_path
             group = traffic.mesh.group(traffic.axes)
             seen[traffic.axes[0]] = dist.get_process_group_ranks(group)
 
-    monkeypatch.setattr(calibrate.events, "observers", [note])
+    monkeypatch.setattr(events, "observers", [note])
     assert calibrate.calibrate(mesh.device_type, 1 << 14, tmp_path / "p.json") == 0
     assert dist.get_rank() > 0 or seen == groups
     assert CostProfile.load(tmp_path / "p.json").across_hosts != meshes.CPU.across_hosts
     assert calibrate.calibrate(mesh.device_type, 1 << 14, tmp_path / "no" / "p.json") == 2
-    meshes._meshes.clear()  # They remember the pretended hosts.
+    meshes.current_world().meshes.clear()  # They remember the pretended hosts.

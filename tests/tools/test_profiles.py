@@ -21,9 +21,8 @@ def new_job(host="a", profile=None):
 
     def start_again():
         dist.barrier()
-        meshes._meshes.clear()
-        meshes._introduce_rank.cache_clear()
-        meshes._introduce_rank(dist.group.WORLD)
+        meshes._world_of.cache_clear()
+        meshes.current_world()
         dist.barrier()
 
     try:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tshard._torch.dynamo import keep_from_dynamo
+
+Context = Any  # What an autograd Function keeps for backward, in attributes of its own choice.
 
 backward_pass_id = torch._C._current_graph_task_id
 running_node = torch._C._current_autograd_node
@@ -20,12 +22,6 @@ BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 def has_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
     return hook in (tensor._backward_hooks or {}).values()
-
-
-def leaves_of_running_node() -> list[Tensor | None]:
-    """During backward, the leaf that each of the running node's gradients goes straight to."""
-    node = torch._C._current_autograd_node()
-    return [getattr(after, "variable", None) for after, _ in node.next_functions] if node else []
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -68,3 +64,22 @@ def next_node() -> Any:
     """During backward, the node that the running one's first gradient goes to."""
     node = torch._C._current_autograd_node()
     return node.next_functions[0][0] if node else None
+
+
+def leave_note(tensor: Tensor, note: object) -> None:
+    """Leave something on the node that a tensor's gradient goes to."""
+    node: Any = tensor.grad_fn
+    node.metadata["tshard"] = note
+
+
+def note_on(node: Any) -> Any:
+    return node.metadata.get("tshard") if node else None
+
+
+class Function(torch.autograd.Function):
+    """Torch's, with a type for `apply`."""
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def apply(cls, *args: object) -> Any: ...

@@ -6,6 +6,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tshard._torch.dynamo import is_traced, keep_from_dynamo
 
+Group = Any  # A ProcessGroup, whose stubs differ between versions.
+
 # Newer versions renamed these methods.
-all_gather_into, reduce_scatter_into, all_to_all_into = (
+_all_gather, _reduce_scatter, _all_to_all = (
     getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
     for new, old in [
         ("all_gather_single", "_allgather_base"),
@@ -25,6 +28,38 @@ all_gather_into, reduce_scatter_into, all_to_all_into = (
         ("all_to_all_single", "alltoall_base"),
     ]
 )
+
+
+@cache
+def _options(kind: str, overlaps: bool, root: int | None = None) -> object:
+    """NCCL runs a collective that is not `asyncOp` on the caller's stream, and returns no work."""
+    options = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+    options.asyncOp = overlaps
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
+def all_reduce(group: Group, overlaps: bool, buffer: Tensor, same: Tensor) -> Any:
+    return group.allreduce([buffer], _options("Allreduce", overlaps))
+
+
+def broadcast(group: Group, overlaps: bool, buffer: Tensor, same: Tensor, source: int) -> Any:
+    return group.broadcast([buffer], _options("Broadcast", overlaps, source))
+
+
+def all_gather(group: Group, overlaps: bool, received: Tensor, sent: Tensor) -> Any:
+    return _all_gather(group, received, sent, _options("Allgather", overlaps))
+
+
+def reduce_scatter(group: Group, overlaps: bool, received: Tensor, sent: Tensor) -> Any:
+    return _reduce_scatter(group, received, sent, _options("ReduceScatter", overlaps))
+
+
+def all_to_all(
+    group: Group, overlaps: bool, received: Tensor, sent: Tensor, *counts: list[int]
+) -> Any:
+    return _all_to_all(group, received, sent, *counts, _options("AllToAll", overlaps))
 
 
 @contextmanager

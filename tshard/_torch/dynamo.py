@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -33,7 +35,7 @@ def untraced() -> AbstractContextManager[Any]:
 
 def example_of(number: Any) -> Any:
     """A symbolic number's value in the example, without a guard. None if it depends on data."""
-    return number.node.hint
+    return number.node.hint if hasattr(number, "node") else number
 
 
 def track(size: Any) -> Any:
@@ -44,10 +46,31 @@ def track(size: Any) -> Any:
     from torch.fx.experimental import proxy_tensor
 
     mode = proxy_tensor.get_proxy_mode()
-    if mode is not None and isinstance(size, torch.SymInt) and not is_constant(size):
-        proxy = proxy_tensor.get_proxy_slot(size, mode.tracer, None)
-        if proxy is not None:
-            proxy_tensor.set_proxy_slot(size, mode.tracer, proxy)
+    if mode is None or is_constant(size):
+        return size
+
+    def rebuilt(expression: Any) -> Any:
+        """Torch does this too, but not for powers, nor for products of three."""
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            return mode.tracer.sympy_expr_tracker[expression].value
+        parts = [rebuilt(part) for part in expression.args]
+        if expression.is_Pow or expression.is_Mul:
+            return math.prod([parts[0]] * parts[1] if expression.is_Pow else parts)
+        return (
+            sum(parts)
+            if expression.is_Add
+            else proxy_tensor._sympy_handlers()[expression.func](*parts)
+        )
+
+    if size not in mode.tracer.symnode_tracker:
+        with suppress(KeyError):  # Torch may yet find a way.
+            same = rebuilt(size.node.expr)
+            if isinstance(same, torch.SymInt):
+                proxy_tensor.set_proxy_slot(
+                    size, mode.tracer, proxy_tensor.get_proxy_slot(same, mode.tracer)
+                )
     return size
 
 
@@ -64,7 +87,7 @@ def prefer_symbolic(tensor: Tensor, dims: set[int]) -> None:
 
 
 def is_constant(size: Any) -> bool:
-    return bool(size.node.expr.is_number)
+    return isinstance(size, int) or bool(size.node.expr.is_number)
 
 
 def real_object(item: Any) -> Any:
@@ -72,8 +95,19 @@ def real_object(item: Any) -> Any:
     return getattr(item, "real_obj", item)
 
 
+class _Unmerged(str):
+    """A group's name that keeps the compiler from merging equal collectives.
+
+    What it finds equal differs between ranks, which would hang. And a weight gathered for forward
+    would stay alive until backward.
+    """
+
+    __hash__ = object.__hash__
+
+
 def functional_collective(name: str, *args: Any) -> Tensor:
     import torch.distributed._functional_collectives  # Tells the compiler about these ops.
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     library, tags = torch.ops._c10d_functional, torch.fx.traceback.current_meta
     phase = tags.get(_PHASE)
@@ -84,6 +118,12 @@ def functional_collective(name: str, *args: Any) -> Tensor:
     finally:
         if phase == "is_backward":
             tags[_PHASE] = phase
+    tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is not None:
+        node = next(
+            n for n in reversed(tracer.graph.nodes) if n.target is getattr(library, name).default
+        )
+        node.args = (*node.args[:-1], _Unmerged(node.args[-1]))
     return library.wait_tensor.default(started)  # type: ignore[no-any-return]
 
 
@@ -142,6 +182,34 @@ def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequenc
         with mock.patch.object(registry, "OpaqueBaseMeta", type):
             registry.register_opaque_type(kind, typ="value", **options)
     del kind.__eq__
+
+
+@cache
+def keep_across_graph_breaks(kind: type) -> None:
+    """A constant made in a graph would come out of it in a fake wrapper. Load it directly."""
+    names = "codegen", "bytecode_transformation"
+    modules: Any = [importlib.import_module(f"torch._dynamo.{name}") for name in names]
+    is_safe = modules[0].is_safe_constant
+    for module in modules:
+        module.is_safe_constant = lambda item: isinstance(item, kind) or is_safe(item)
+
+
+def is_recording() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
+def plain_if_constant(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(int(size) if is_constant(size) else size for size in sizes)
+
+
+def guard_as_recording_would(tensor: Tensor) -> None:
+    """Recording asks whether a tensor is contiguous, which can make a symbolic size constant."""
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
+
+    if not (is_recording() or all(map(is_constant, (*tensor.shape, *tensor.stride())))):
+        _extract_tensor_metadata(tensor)
 
 
 def allow_meshes_in_graphs() -> None:

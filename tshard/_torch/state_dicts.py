@@ -1,4 +1,4 @@
-"""Modules' initialisers, and the keys of nested state dicts."""
+"""Modules' initialisers and hooks, and the keys of nested state dicts."""
 
 from __future__ import annotations
 
@@ -25,3 +25,8 @@ def reset_parameters(module: torch.nn.Module) -> None:
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None:
         reset()
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of a module's hooks before and after forward."""
+    return [module._forward_pre_hooks, module._forward_hooks]

@@ -18,6 +18,9 @@ from tshard.propagation.schemas import Op, schema_of
 pytree = _pytree
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
+get_data = vars(torch._C.TensorBase)["data"].__get__
+get_gradient = vars(torch._C.TensorBase)["grad"].__get__
+set_gradient = vars(torch._C.TensorBase)["grad"].__set__
 increment_version = torch._C._increment_version
 profiler = torch.autograd.profiler  # Its `_is_profiler_enabled` is a plain bool.
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -29,7 +32,7 @@ fused_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
 # Common ops whose Python bindings take the schema's arguments, and take half the time to call.
 _BOUND = """
-    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addcdiv addcmul
+    _log_softmax _softmax _softmax_backward_data add addcdiv addcmul
     addmm bmm cat clone cos div exp expand gelu lerp mean mm mul native_layer_norm neg permute pow
     relu rsqrt select sigmoid silu sin sqrt stack sub sum t tanh transpose unsqueeze
 """.split()  # noqa: SIM905
@@ -66,9 +69,13 @@ def allow_in_foreach(cls: type[Tensor]) -> None:
         types.append(cls)
 
 
+def add_to_tensor(name: str, method: Callable[..., object]) -> None:
+    setattr(Tensor, name, method)
+
+
 def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
     """Give a wrapper another's shape, strides, dtype and device, keeping its autograd state."""
-    torch._C.TensorBase.data.__set__(wrapper, other)  # type: ignore[attr-defined]
+    vars(torch._C.TensorBase)["data"].__set__(wrapper, other)
 
 
 assert_later = torch._assert_async

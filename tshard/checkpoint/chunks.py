@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tshard import events
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
+from tshard.comm.mesh import mesh_in
+from tshard.core import mirrors
+from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.core.value import settled
 from tshard.propagation.regions import runs
 from tshard.propagation.spec import Shape
@@ -24,7 +25,6 @@ def chunks(tensor: Tensor) -> Iterator[tuple[Shape, Tensor]]:
     if not isinstance(tensor, ShardedTensor):
         yield (0,) * tensor.ndim, tensor.detach()
         return
-    events.cause = "a checkpoint"
     value = settled(tensor._value)
     spec, here = value.spec, mesh_in(value.spec).coordinate
     if here is None:
@@ -49,12 +49,12 @@ def chunks_to_fill(tensor: Tensor) -> list[tuple[Shape, Tensor]]:
         raise RuntimeError("a meta tensor cannot be loaded into; call init_parameters first")
     found = list(chunks(tensor))
     if isinstance(tensor, ShardedTensor):
-        if tensor._value.mirror is not None:
+        if tensor._value.is_mirror:
             raise RuntimeError(  # Torch would hide a ValueError behind one of its own.
                 f"cannot load into {spec_of(tensor)}, a view that needed communication; "
                 "load into its base or into a clone"
             )
-        tensor._value.note_write()
+        mirrors.note_unseen_write(tensor._value)
     return found
 
 

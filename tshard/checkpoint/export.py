@@ -12,8 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tshard import huggingface
-from tshard.checkpoint import job
+from tshard.checkpoint import huggingface, job
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import meta_names
 from tshard.checkpoint.reading import INDEX_FILE, SINGLE_FILE

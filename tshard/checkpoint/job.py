@@ -9,8 +9,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from tshard import events
-from tshard.comm import collectives
+from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import mesh_like
 
 _T = TypeVar("_T")
@@ -31,8 +30,7 @@ def gathered(item: _T) -> list[_T]:
         return [item]
     size = dist.get_world_size()
     device, _, _ = dist.get_backend_config().partition(":")  # As in "cuda:nccl".
-    events.cause = "a checkpoint"
-    return collectives.gather_objects(item, mesh_like(device, [size], range(size), ()))
+    return gather_objects(item, mesh_like(device, [size], range(size), ()), "a checkpoint")
 
 
 def on_every_rank(doing: str, function: Callable[[], _T]) -> _T:

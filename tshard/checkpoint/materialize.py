@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from tshard import huggingface
 from tshard._torch import state_dicts
-from tshard.checkpoint import job
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
-from tshard.modules import names_by_tensor, replace_tensor
+from tshard.checkpoint import huggingface, job
+from tshard.comm.mesh import mesh_in
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.placing import names_by_tensor, replace_tensor
 
 _M = TypeVar("_M", bound=nn.Module)
 

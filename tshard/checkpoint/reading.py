@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tshard import huggingface
-from tshard.checkpoint import job
+from tshard.checkpoint import huggingface, job
 from tshard.checkpoint.chunks import chunks_to_fill
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize
-from tshard.modules import names_by_tensor
+from tshard.parallel.placing import names_by_tensor
 from tshard.propagation.spec import Shape
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"

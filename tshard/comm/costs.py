@@ -6,9 +6,8 @@ import os
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import events
-from tshard.comm import collectives
-from tshard.comm.mesh import assume_cluster, mesh_of
+from tshard.comm.agreement import gather_objects
+from tshard.comm.mesh import mesh_of
 from tshard.propagation.profiles import CostProfile, find_profile
 
 
@@ -25,8 +24,7 @@ def set_profile(device_mesh: DeviceMesh, profile: CostProfile | str | os.PathLik
     except (OSError, TypeError, ValueError) as error:
         found = str(error)
     if mesh.coordinate is not None:
-        events.cause = "set_profile"
-        found = collectives.gather_objects(found, mesh)[0]
+        found = gather_objects(found, mesh, "set_profile")[0]
     if isinstance(found, str):
         raise ValueError(f"set_profile: {found}")
-    assume_cluster(mesh.device_mesh, found)
+    mesh.world.assume_cluster(mesh.device_mesh, found)

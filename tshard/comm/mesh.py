@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import socket
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tshard._torch import c10d
 from tshard.propagation.profiles import CPU, H100_NVLINK, CostProfile, Link, find_profile
-from tshard.propagation.spec import Coordinate
+from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.topology import Topology
+
+Axes = tuple[int, ...]
 
 
 class Mesh(Topology):
     """Adds this rank's coordinate, which is None outside the mesh, and process groups."""
 
-    def __init__(self, device_mesh: DeviceMesh) -> None:
+    def __init__(self, device_mesh: DeviceMesh, world: World) -> None:
         super().__init__(tuple(device_mesh.shape))
         self.device_mesh = device_mesh
         self.device_type = device_mesh.device_type
@@ -32,13 +35,13 @@ class Mesh(Topology):
         found = device_mesh.get_coordinate()
         self.coordinate: Coordinate | None = None if found is None else tuple(found)
         self.axes = tuple(range(self.ndim))
-        self.world = dist.group.WORLD
+        self.world = world
         self.is_fake = dist.get_backend() == "fake"
         self.generators_agree = False
         self._groups: dict[tuple[int, ...], Any] = {}
-        self._assumed = _assumed.get(device_mesh) or _assumed.get(c10d.root_of(device_mesh))
-        if not self.is_fake:
-            _introduce_rank(self.world)
+        self._assumed = world.assumed.get(device_mesh) or world.assumed.get(
+            c10d.root_of(device_mesh)
+        )
         if os.environ.get("TSHARD_PROFILE") and self.coordinate is not None:
             self._shared_profile()  # A bad one fails now, rather than at some later op.
 
@@ -76,10 +79,16 @@ class Mesh(Topology):
             index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
             ranks = self.device_mesh.mesh[index].flatten().tolist()
             own = self.device_mesh.get_group(axes[0])
-            fits = (g for g in (own, self.world) if dist.get_process_group_ranks(g) == ranks)
+            fits = (g for g in (own, self.world.group) if dist.get_process_group_ranks(g) == ranks)
             group = next(fits, None) or c10d.new_group_among(ranks, own, self.device_type)
             self._groups[axes] = group
         return group
+
+    @cached_property
+    def has_reduce_scatter(self) -> bool:
+        """Gloo's is a whole all-reduce."""
+        backends = dist.get_backend_config(self.device_mesh.get_group(0))
+        return f"{self.device_type}:gloo" not in backends
 
     def axis_named(self, what: str, axis: int | str) -> int:
         """An axis by its name or number. `what` names the user's call in errors."""
@@ -126,12 +135,6 @@ def _own_card() -> dict[str, Any]:
     return card
 
 
-@lru_cache(maxsize=1)
-def _introduce_rank(world: Any) -> None:
-    """Once only: if a card changed, some ranks might read the old one and some the new."""
-    c10d.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
-
-
 def _cards_of(ranks: Sequence[int]) -> list[dict[str, Any]]:
     cards = c10d.default_store().multi_get([f"tshard/rank/{rank}" for rank in ranks])
     return [json.loads(card) for card in cards]
@@ -142,25 +145,49 @@ class _Cluster(NamedTuple):
     ranks_per_host: int | None  # Only the fake back end cannot find out.
 
 
-_meshes: dict[DeviceMesh, Mesh] = {}
-_assumed: dict[DeviceMesh, _Cluster] = {}
+class World:
+    """What this rank knows of its job. It lasts as long as the default process group."""
+
+    def __init__(self, group: c10d.Group) -> None:
+        self.group = group
+        self.meshes: dict[DeviceMesh, Mesh] = {}
+        self.assumed: dict[DeviceMesh, _Cluster] = {}
+        self.answers: Counter[tuple[int, ...]] = Counter()  # Told to outsiders, by a mesh's ranks.
+        if dist.get_backend() != "fake":
+            # Once only: if a card changed, some ranks might read the old one and some the new.
+            c10d.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
+
+    def assume_cluster(
+        self, device_mesh: DeviceMesh, profile: CostProfile, ranks_per_host: int | None = None
+    ) -> None:
+        """Plans are cached by `Mesh`, so from here on the mesh and its slices get new ones."""
+        for known in {*self.meshes, *self.assumed}:
+            if device_mesh in (known, c10d.root_of(known)):
+                self.meshes.pop(known, None)
+                self.assumed.pop(known, None)
+        self.assumed[device_mesh] = _Cluster(profile, ranks_per_host)
+
+    def forget_clusters(self) -> None:
+        if self.assumed:
+            self.assumed.clear()
+            self.meshes.clear()
+
+    def find_group(self, name: str) -> tuple[Mesh, Axes] | None:
+        """A mesh in use, and those of its axes, whose process group has this name."""
+        for mesh in self.meshes.values():
+            if mesh.coordinate is not None:
+                own = {(axis,): mesh.device_mesh.get_group(axis) for axis in mesh.axes}
+                for axes, group in (*own.items(), *mesh._groups.items()):
+                    if group.group_name == name:
+                        return mesh, axes
+        return None
 
 
-def assume_cluster(
-    device_mesh: DeviceMesh, profile: CostProfile, ranks_per_host: int | None = None
-) -> None:
-    """Plans are cached by `Mesh`, so from here on the mesh and its slices get new ones."""
-    for known in {*_meshes, *_assumed}:
-        if device_mesh in (known, c10d.root_of(known)):
-            _meshes.pop(known, None)
-            _assumed.pop(known, None)
-    _assumed[device_mesh] = _Cluster(profile, ranks_per_host)
+_world_of = lru_cache(maxsize=1)(World)
 
 
-def forget_clusters() -> None:
-    if _assumed:
-        _assumed.clear()
-        _meshes.clear()
+def current_world() -> World:
+    return _world_of(dist.group.WORLD)
 
 
 def mesh_of(device_mesh: DeviceMesh | None) -> Mesh:
@@ -169,34 +196,28 @@ def mesh_of(device_mesh: DeviceMesh | None) -> Mesh:
         if device_mesh is not None:
             raise TypeError(f"expected a DeviceMesh, not {device_mesh!r}; see init_device_mesh")
         device_mesh = c10d.current_mesh()
-    mesh = _meshes.get(device_mesh)
-    if mesh is not None and mesh.world is not dist.group.WORLD:
-        _meshes.clear()  # The process group was destroyed and made anew.
-        mesh = None
+    world = current_world()
+    mesh = world.meshes.get(device_mesh)
     if mesh is None:
-        mesh = _meshes[device_mesh] = Mesh(device_mesh)
+        mesh = world.meshes[device_mesh] = Mesh(device_mesh, world)
     return mesh
 
 
-def mesh_like(device_type: str, shape: Sequence[int], ranks: Sequence[int], names: Any) -> Mesh:
+def mesh_in(spec: Spec) -> Mesh:
+    """The mesh of a live tensor's spec."""
+    return spec.mesh  # type: ignore[return-value]
+
+
+def mesh_like(
+    device_type: str, shape: Sequence[int], ranks: Sequence[int], names: Sequence[str]
+) -> Mesh:
     """A mesh that was stored as plain values: one in use if that fits, or else a new one."""
-    wanted = (device_type, tuple(shape), tuple(ranks), tuple(names), dist.group.WORLD)
-    for mesh in _meshes.values():
-        if (mesh.device_type, mesh.shape, mesh.ranks, mesh.names, mesh.world) == wanted:
+    wanted = (device_type, tuple(shape), tuple(ranks), tuple(names))
+    for mesh in current_world().meshes.values() if dist.is_initialized() else ():
+        if (mesh.device_type, mesh.shape, mesh.ranks, mesh.names) == wanted:
             return mesh
     grid = torch.tensor(ranks, device="cpu").view(*shape)
     return mesh_of(DeviceMesh(device_type, grid, mesh_dim_names=tuple(names) or None))
-
-
-def find_group(name: str) -> tuple[Mesh, tuple[int, ...]] | None:
-    """A mesh in use, and those of its axes, whose process group has this name."""
-    for mesh in _meshes.values():
-        if mesh.coordinate is not None and mesh.world is dist.group.WORLD:
-            own = {(axis,): mesh.device_mesh.get_group(axis) for axis in mesh.axes}
-            for axes, group in (*own.items(), *mesh._groups.items()):
-                if group.group_name == name:
-                    return mesh, axes
-    return None
 
 
 def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:

@@ -4,125 +4,224 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
-from torch.autograd.function import FunctionMeta
 
-from tshard._torch import dynamo, subclass
-from tshard.compiling import sizes
-from tshard.compiling import value as traced
-from tshard.compiling.conversions import name_of, named_meshes, prepared
-from tshard.compiling.transfer import Held
-from tshard.compiling.value import Traced
-from tshard.core import conversions, creation, dispatch, gradients, joining
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard._torch import dynamo
+from tshard.comm.mesh import mesh_in
+from tshard.compiling import outputs
+from tshard.compiling.inputs import Input
+from tshard.compiling.joining import name_of, named_meshes, prepared
+from tshard.compiling.value import Traced, traced
+from tshard.core import addresses, conversions, mirrors
+from tshard.core.tensor import ShardedTensor, shard_of, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation import registry
-from tshard.propagation.placements import Partial, Placement, Replicate, Shard
+from tshard.propagation.placements import Layout, Partial, Placement, Replicate, Shard
 from tshard.propagation.spec import Spec
+from tshard.transfer import sizes
 
 _INNER = ["_shard"]
+# A tensor that a graph returns twice must come out as one object.
+_returned: WeakValueDictionary[object, ShardedTensor] = WeakValueDictionary()
 
 
-class Layout(NamedTuple):
-    """All that a graph assumes of a tensor, besides sizes. Torch compares, copies and stores it."""
+@dataclass(frozen=True)
+class Signature:
+    """All that a graph assumes of a tensor, besides sizes. Torch compares, copies and stores it.
+
+    The last three fields only pass through torch, from `flatten` to `unflatten`.
+    """
 
     mesh: str
-    placements: tuple[Placement, ...]
+    placements: Layout
+    dtype: torch.dtype
+    sum_dtype: torch.dtype | None
     is_parameter: bool
-    has_mirrors: bool = False  # A graph could not pass a write on to them.
+    is_mirror: bool = False
+    is_offset: bool = False
+    ids: tuple[int, int] | None = field(default=None, compare=False, repr=False)
+    steps: outputs.Steps | None = field(default=None, compare=False, repr=False)
+    sibling: outputs.Sibling | None = field(default=None, compare=False, repr=False)
 
 
 @lru_cache(maxsize=4096)
-def _layout(spec: Spec, has_mirrors: bool) -> Layout:
-    return Layout(name_of(mesh_in(spec)), spec.placements, spec.is_parameter, has_mirrors)
+def _signature(spec: Spec, is_mirror: bool = False, is_offset: bool = False) -> Signature:
+    own = spec.placements, spec.dtype, spec.sum_dtype, spec.is_parameter
+    return Signature(name_of(mesh_in(spec)), *own, is_mirror, is_offset)
 
 
-def flatten(tensor: ShardedTensor) -> tuple[list[str], Layout]:
+def flatten(tensor: ShardedTensor) -> tuple[list[str], Signature]:
     """Guards call this for every input of every call, so it must be quick."""
-    value: Any = tensor._value
+    value = tensor._value
     if value.is_traced:
-        return _INNER, _layout(value.spec, value.has_eager_mirrors)
+        return _INNER, _traced_signature(tensor)
     spec = spec_of(tensor)
-    if spec.shard_axes and not spec.is_parameter and dynamo.is_making_graph():
+    signature = _signature(spec, value.is_mirror, value.offset != 0)
+    if not dynamo.is_making_graph():
+        return _INNER, signature
+    if spec.shard_axes and not spec.is_parameter:
         # A shard may keep its size when the whole does not. Dynamo would then hold it fixed on
         # just that rank, and the ranks would no longer compile at the same times.
         dims = {dim for dim in range(spec.ndim) if spec.axes_of(dim)}
         dynamo.prefer_symbolic(value.freshen().local, dims)
-    return _INNER, _layout(spec, bool((value.root or value).mirrors))
+    return _INNER, replace(signature, ids=(id(value.root or value), id(tensor)))
+
+
+def _traced_signature(tensor: ShardedTensor) -> Signature:
+    value = traced(tensor._value)
+    if isinstance(value.signature, Signature):
+        return value.signature
+    (steps, sibling), ids = outputs.describe(tensor), (id(value), id(tensor))
+    return replace(_signature(spec_of(tensor)), ids=ids, steps=steps, sibling=sibling)
 
 
 def unflatten(
-    inner: dict[str, Tensor], layout: Layout, shape: Sequence[Any], strides: Sequence[Any]
+    inner: dict[str, Tensor], known: Signature, shape: Sequence[int], strides: Sequence[int]
 ) -> ShardedTensor:
-    shard, mesh = inner["_shard"], named_meshes[layout.mesh]
-    if type(shard) is Tensor or not dynamo.is_traced(shard):
-        spec = Spec(mesh, shape, layout.placements, shard.dtype, strides, layout.is_parameter)
-        value = Value(spec, shard)
-        value.exposed = True  # It may be saved for backward, or be a view of an input.
-        return wrap(value)
-    examples = sizes.hints(shape), layout.placements, shard.dtype, sizes.hints(strides)
-    spec = Spec(prepared(mesh), *examples, layout.is_parameter)
-    whole = sizes.conformed(spec, shape)
-    assert mesh.coordinate is not None
-    held = spec.local_shape(mesh.coordinate)
-    for size, own, example, part in zip(whole, shard.shape, spec.shape, held, strict=True):
+    shard, mesh = inner["_shard"], named_meshes[known.mesh]
+
+    def spec_for(shape: Sequence[int], strides: Sequence[int]) -> Spec:
+        kind = known.placements, known.dtype, strides, known.is_parameter
+        return Spec(mesh, shape, *kind, sum_dtype=known.sum_dtype)
+
+    if dynamo.is_traced(shard):
+        prepared(mesh)
+        dynamo.keep_across_graph_breaks(Placement)
+        spec = spec_for(sizes.hints(shape), sizes.hints(strides))
+        return wrap(_traced_input(spec, shard, known, tuple(shape), tuple(strides)))
+    spec, twin = spec_for(shape, strides), _returned.get(known.ids)
+    if (
+        twin is not None
+        and twin._value.local is shard
+        and twin._value.spec is spec
+        and twin.is_leaf
+    ):
+        return twin
+    value = Value(spec, shard)
+    value.exposed = True  # It may be saved for backward, or be a view of an input.
+    if known.sibling is not None:
+        outputs.join_siblings(value, known.sibling)
+    tensor = wrap(value)
+    if known.steps is not None:
+        outputs.offer_replay(tensor, known.steps)
+    if known.ids is not None:
+        _returned[known.ids] = tensor
+    return tensor
+
+
+def _traced_input(
+    spec: Spec, shard: Tensor, known: Signature, shape: sizes.Sizes, strides: sizes.Sizes
+) -> Traced:
+    value, here = Traced(spec, shard, shape, strides), mesh_in(spec).coordinate
+    assert here is not None
+    held = spec.local_shape(here)
+    for size, own, example, part in zip(value.shape, shard.shape, spec.shape, held, strict=True):
         # As a product, which lets torch replace the one symbol by a multiple of the other.
         left, right = (own, part) if isinstance(size, int) else (size, own * (example // part))
         sizes.require_equal(left, right, spec)
-    result = Traced(Held(spec, whole, shard), tuple(strides), is_input=True)
-    result.has_eager_mirrors = layout.has_mirrors
-    return traced.wrap(result)
+    trace, ids = dynamo.fake_mode_of([shard]), known.ids or (id(value), id(value))
+    value.input, value.born = Input(spec, trace, ids, known.is_mirror, known.is_offset), None
+    value.signature = (
+        known  # Torch also takes outputs apart and puts them together while it traces.
+    )
+    return value
 
 
-def _lend_shard(tensor: ShardedTensor) -> Tensor:
+def lend_shard(tensor: ShardedTensor) -> Tensor:
     """A graph may keep the shard for backward, or write to it, without telling us."""
-    value: Any = tensor._value
-    if value.is_traced:
-        return value.freshen().local  # type: ignore[no-any-return]
-    if value.fragile:
-        value.freshen()
+    if tensor._value.is_traced:
+        return shard_of(tensor)
+    value = value_of(tensor)
     root = value.root or value
     root.exposed = True
-    if root.spec.partial_axes and not root.mirrors:
+    if root.spec.partial_axes:
         root.version += 1  # Forget reduce-scatters of the old values.
-    return value.local  # type: ignore[no-any-return]
+    if root.mirrors is not None and not value.is_mirror:
+        mirrors.mirrors_of(root).lend(tensor)
+    return value.local
 
 
-def _replace_shard(tensor: ShardedTensor, shard: Tensor) -> None:
+def replace_shard(tensor: ShardedTensor, shard: Tensor) -> None:
     """Torch swaps in a contiguous copy of a gradient's shard."""
-    layout = flatten(tensor)[1]._replace(has_mirrors=False)
-    tensor._value = unflatten({"_shard": shard}, layout, tensor.shape, tensor.stride())._value
+    tensor._value = _like(tensor, shard, spec_of(tensor))._value
+
+
+def _like(tensor: Tensor, shard: Tensor, spec: Spec) -> ShardedTensor:
+    return unflatten({"_shard": shard}, _signature(spec), tensor.shape, tensor.stride())
 
 
 def guess_gradient(output: ShardedTensor) -> ShardedTensor:
     """Backward is traced for gradients laid out as their outputs are, but never pending."""
-    spec = spec_of(output)
-    layout = Layout(name_of(mesh_in(spec)), spec.replicated(spec.partial_axes).placements, False)
-    return unflatten({"_shard": _lend_shard(output)}, layout, output.shape, output.stride())
+    spec = spec_of(output).without_terms().replace(is_parameter=False)
+    return _like(output, lend_shard(output).to(spec.dtype), spec)
 
 
-def conform_gradient(gradient: Tensor, layout: Any, kind: Any = None) -> Tensor | None:
+def conform_gradient(gradient: Tensor, known: object, kind: type | None = None) -> Tensor | None:
     """Bring a gradient to the layout that was guessed for it. None makes torch raise."""
-    if not isinstance(layout, Layout):
-        is_ours = isinstance(gradient, ShardedTensor)
-        return gradient.full_tensor() if is_ours and kind is Tensor else None  # type: ignore[attr-defined]
-    mesh = named_meshes[layout.mesh]
-    moved = conversions.on_mesh(gradient, mesh).redistribute(mesh.device_mesh, layout.placements)
-    return unflatten({"_shard": _lend_shard(moved)}, layout, moved.shape, moved.stride())
+    if not isinstance(known, Signature):
+        if isinstance(gradient, ShardedTensor) and kind is Tensor:
+            return gradient.full_tensor()
+        return None
+    mesh = named_meshes[known.mesh]
+    moved = conversions.redistribute(conversions.on_mesh(gradient, mesh), mesh, known.placements)
+    return unflatten({"_shard": lend_shard(moved)}, known, moved.shape, moved.stride())
+
+
+# A graph takes each input for a tensor of its own, so torch must not learn of a view's base.
+
+
+def _is_becoming_input(tensor: ShardedTensor) -> bool:
+    return not tensor._value.is_traced and dynamo.is_making_graph()
+
+
+def is_view(tensor: ShardedTensor) -> bool:
+    return not _is_becoming_input(tensor) and Tensor._is_view(tensor)
+
+
+def storage_offset(tensor: ShardedTensor) -> int | torch.SymInt:
+    return 0 if _is_becoming_input(tensor) else Tensor.storage_offset(tensor)
+
+
+def untyped_storage(tensor: ShardedTensor) -> torch.UntypedStorage:
+    if _is_becoming_input(tensor):
+        return Tensor.untyped_storage(tensor)
+    if tensor._value.is_traced:
+        outputs.note_asked(tensor)
+    return addresses.storage_of(tensor)
+
+
+def measure(method: Callable[..., Any], weak: Callable[[], Any], dim: int | None = None) -> object:
+    """`size` or `stride` of a traced tensor.
+
+    Torch counts the symbolic sizes of a graph's outputs after one pass, and records them in the
+    next. One that became constant during the first must not count, as the second never sees it.
+    """
+    if dim is not None:
+        return method(weak(), dim)
+    numbers = method(weak())
+    return numbers if dynamo.is_recording() else type(numbers)(dynamo.plain_if_constant(numbers))
+
+
+def as_strided(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 3 and isinstance(args[2], outputs.Replay):
+        return args[2].on(tensor, args[0])
+    return Tensor.as_strided(tensor, *args, **kwargs)
 
 
 def cache_key(tensor: ShardedTensor) -> str:
     """For torch's caches on disk: all that decides which graph this tensor leads to."""
-    spec, shard = spec_of(tensor), tensor._value.local
+    spec, shard = spec_of(tensor), shard_of(tensor)
     geometry = [(t.shape, t.stride(), t.storage_offset(), t.device) for t in (tensor, shard)]
     settings = [os.environ.get(f"TSHARD_{name}") for name in ("DETERMINISTIC", "KERNELS")]
-    notes = tensor.dtype, tensor.requires_grad, tensor.is_inference(), spec.mesh.links
+    notes = tensor.requires_grad, tensor.is_inference(), spec.mesh.links
     facts = flatten(tensor)[1], geometry, notes, settings, _source_digest(), registry.fingerprint()
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -140,32 +239,9 @@ def _as_code(placement: Placement) -> tuple[str, dict[str, type]]:
     return f"{name}({arguments})", {name: type(placement)}
 
 
-def install() -> None:
-    for name, member in {
-        "_shard": property(_lend_shard, _replace_shard),
-        "__tensor_flatten__": flatten,
-        "__tensor_unflatten__": subclass.HiddenFromModuleTo(unflatten),
-        "__coerce_tangent_metadata__": guess_gradient,
-        "_stable_hash_for_caching": cache_key,
-    }.items():
-        setattr(ShardedTensor, name, member)
+def allow_in_graphs() -> None:
+    """Let graphs hold placements and meshes."""
     for kind, fields in {Shard: "dim groups unit", Replicate: "", Partial: "reduce_op p"}.items():
         members = f"is_shard is_replicate is_partial {fields}".split()
         dynamo.allow_as_constant(kind, _as_code, members)
-    # For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
-    Tensor.__coerce_same_metadata_as_tangent__ = conform_gradient  # type: ignore[attr-defined]
     dynamo.allow_meshes_in_graphs()
-    for function in _eager_entries():
-        dynamo.keep_from_dynamo(function)
-
-
-def _eager_entries() -> Iterator[Any]:
-    """Where the eager runtime is entered. After a graph break, Dynamo would try to compile it."""
-    yield from (flatten, unflatten, _lend_shard, conform_gradient)
-    for module in (conversions, creation, dispatch, gradients, joining):
-        for item in vars(module).values():
-            if getattr(item, "__module__", None) == module.__name__:
-                if isinstance(item, FunctionMeta):
-                    yield item.backward  # type: ignore[attr-defined]
-                elif isinstance(item, FunctionType):
-                    yield item

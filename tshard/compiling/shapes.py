@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tshard._torch import dynamo
-from tshard.compiling import sizes
-from tshard.compiling.sizes import SYMBOLS, Sizes
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.meta import meta_kernel
 from tshard.propagation.spec import Spec
+from tshard.transfer import sizes
+from tshard.transfer.sizes import SYMBOLS, Sizes
 
 Shaped = tuple[Spec, Sizes]
 _REGROUPS = ("view", "_unsafe_view")
 
 
-def result_geometry(call: Call, args: Any, kwargs: Any) -> list[tuple[Sizes, Sizes]]:
-    """The shape and strides of each whole result."""
+class Geometry(NamedTuple):
+    """Of a whole result. A view starts `shift` elements after its base."""
+
+    shape: Sizes
+    strides: Sizes
+    shift: int
+
+
+def result_geometry(
+    call: Call, args: Sequence[object], kwargs: dict[str, object]
+) -> list[Geometry]:
     tensors = list(leaves((args, kwargs), Tensor))
     geometry = [(*tensor.shape, *tensor.stride()) for tensor in tensors]
     if next(leaves((args, kwargs, geometry), SYMBOLS), None) is None:
         with dynamo.untraced():
-            return [(spec.shape, spec.strides) for spec in call.results]
+            pairs = zip(call.results, call.shifts, strict=True)
+            return [Geometry(spec.shape, spec.strides, shift) for spec, shift in pairs]
 
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -37,7 +47,11 @@ def result_geometry(call: Call, args: Any, kwargs: Any) -> list[tuple[Sizes, Siz
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         results = meta_kernel(call.op)(*args, **kwargs)
     return [
-        (tuple(map(dynamo.track, result.shape)), tuple(map(dynamo.track, result.stride())))
+        Geometry(
+            tuple(map(dynamo.track, result.shape)),
+            tuple(map(dynamo.track, result.stride())),
+            dynamo.track(result.storage_offset()),
+        )
         for result in leaves(results, Tensor)
     ]
 
@@ -60,7 +74,8 @@ def require_alignment(call: Call, tensors: Sequence[Shaped]) -> None:
             sizes.require_equal(size * cuts[0][0], cuts[0][1] * example, call)
 
 
-def _depth(spec: Spec, shape: Sizes, axis: int) -> Any:
+def _depth(spec: Spec, shape: Sizes, axis: int) -> int:
     """How many times the axis deals to its ranks in one walk through the flattened tensor."""
     dim, period, *_ = spec.ownership[axis]
-    return math.prod(shape[:dim]) * (spec.shape[dim] // period)
+    depth: int = math.prod(shape[:dim]) * (spec.shape[dim] // period)
+    return depth

@@ -1,186 +1,156 @@
-"""What a sharded tensor holds while it is traced, and how its aliases stay in step.
-
-Torch runs the program several times, and expects the same layouts at the graph's edges each time.
-So settling never changes the layout that a graph input shows, nor, during backward, that of a
-forward result. Such a value keeps its settled form beside the one it shows, and ops read that.
-"""
+"""What a sharded tensor holds while it is traced."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
-from tshard._torch import autograd, subclass
+from tshard._torch import autograd, dynamo
 from tshard.comm.mesh import Mesh
-from tshard.compiling import sizes
-from tshard.compiling.sizes import Sizes, Untraceable
-from tshard.compiling.transfer import Held, copy_of, move, transfer
-from tshard.core.tensor import ShardedTensor, mesh_in
-from tshard.core.value import overlaps_itself
-from tshard.propagation.placements import REPLICATE
+from tshard.compiling.inputs import Input
+from tshard.core.tensor import ShardedTensor
+from tshard.core.value import Maker, Value, spec_after
+from tshard.events import Cause
+from tshard.propagation.schemas import Op
 from tshard.propagation.spec import Spec
+from tshard.transfer import sizes
+from tshard.transfer.sizes import Sizes, Untraceable
+from tshard.transfer.traced import Held, transfer
 
-Function = Callable[[Tensor], Tensor]
+Redo = Callable[[Tensor], Tensor]
 
 
-class Traced:
-    is_traced = True
-    anchor = pending = None  # Read by code that also serves eager values.
-    mirror: Mirror | None = None
-    deferred: object = None  # What the shard was built from, if a reader may prefer that.
-    scattered: tuple[int, Held] | None = None  # The last reduce-scatter, after its version.
+class ViewOp(NamedTuple):
+    """One step from a tensor to a view of it."""
 
-    # Of roots only.
-    version = 0
-    has_eager_mirrors = False
+    op: Op
+    args: tuple[Any, ...]  # Without the tensor.
+    result: int  # Among the op's results.
 
-    def __init__(self, held: Held, strides: Sizes | None = None, is_input: bool = False) -> None:
-        self.shown = self.now = held
-        self.strides = sizes.dense_strides(held.shape, held.spec) if strides is None else strides
-        self.born = None if is_input else autograd.backward_pass_id()
-        self.base: Traced | None = None  # The root, unless this is one.
-        self.views: list[tuple[Traced, Traced, Function]] = []  # To redo when the root settles.
+
+class Traced(Value):
+    """A value whose shard is fake, and whose sizes may be symbolic. Its spec has the example's.
+
+    Torch runs the program several times, and expects the same layouts at the graph's edges each
+    time. So settling never changes the layout that a graph input shows, nor, during backward, that
+    of a forward result. Ops read `spec` and `local`, while torch and the user see `shown()`.
+
+    Torch also looks at shards while it is not recording, so nothing here is lazy.
+    """
+
+    is_traced = fragile = True
+    input: Input | None = None  # Of a root that the graph is given.
+    signature: object = None  # Of the same: how torch described it.
+    path: tuple[ViewOp, ...] = ()  # From the root.
+
+    def __init__(
+        self, spec: Spec, local: Tensor, shape: Sizes, strides: Sizes | None = None
+    ) -> None:
+        super().__init__(spec, local)
+        dynamo.guard_as_recording_would(local)
+        self._shape = sizes.conformed(spec, shape)
+        self._strides = sizes.dense_strides(self._shape, spec) if strides is None else strides
+        self._strides = dynamo.plain_if_constant(self._strides)
+        self._shown = spec, local
+        self.born: int | None = autograd.backward_pass_id()  # None for inputs and their views.
+        self._views: list[tuple[Traced, Traced, Redo]] = []  # To redo when the root settles.
+        self.outputs: WeakValueDictionary[int, ShardedTensor] = (
+            WeakValueDictionary()
+        )  # See outputs.py.
 
     @property
-    def root(self) -> Traced:
-        return self.base or self
+    def origin(self) -> Traced:
+        """The root, which may be this value."""
+        return traced(self.root or self)
 
     @property
-    def spec(self) -> Spec:
-        return self.shown.spec
+    def shape(self) -> Sizes:
+        return self._shape
 
     @property
-    def local(self) -> Tensor:
-        return self.shown.shard
+    def strides(self) -> Sizes:
+        return self._strides
 
-    def view(self, held: Held, strides: Sizes, redo: Function) -> Traced:
-        """A value whose shard is `redo` of this one's."""
-        view = Traced(held, strides, is_input=self.born is None)
-        view.base, view.mirror = self.root, self.mirror
-        if self.now.spec.partial_axes:
-            self.root.views.append((view, self, redo))
-        return view
+    @property
+    def maker(self) -> Maker:
+        shape, strides, example = self._shape, self._strides, self.spec.strides
+        return lambda spec, local: Traced(
+            spec, local, shape, strides if spec.strides == example else None
+        )
 
-    def mirrored(self, spec: Spec, flip: Function | None = None) -> Traced:
-        """An alias in another layout. `flip` changes the values, and is its own inverse."""
-        mirror = Mirror(self, spec, flip)
-        alias = Traced(mirror.held, self.strides)
-        alias.base, alias.mirror = self.root, mirror
-        return alias
+    @classmethod
+    def whole(cls, tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Traced:
+        shape, strides = sizes.hints(tensor.shape), sizes.hints(tensor.stride())
+        spec = Spec(mesh, shape, None, tensor.dtype, strides, is_parameter)
+        return Traced(spec, tensor, tuple(tensor.shape), tensor.stride())
 
-    def lifted(self, mesh: Mesh, to_write: bool = False) -> Traced:
-        """A value on a slice of `mesh`, seen as replicated along the other axes."""
-        spec, shape, shard = (settled(self) if to_write else self.freshen()).now
-        own = dict(zip(mesh_in(spec).axes_within(mesh) or (), spec.placements, strict=True))
-        wider = spec.replace(mesh=mesh, placements=[own.get(axis, REPLICATE) for axis in mesh.axes])
-        if spec.partial_axes:  # Settling counts axes on one mesh, so the two cannot share a root.
-            return Traced(copy_of(Held(wider, shape, shard), wider))
-        return self.view(Held(wider, shape, shard), self.strides, lambda shard: shard)
+    @staticmethod
+    def fit(local: Tensor, spec: Spec) -> Tensor:
+        return sizes.fit(local, spec)
+
+    @staticmethod
+    def transfer(
+        values: Sequence[Value],
+        targets: Sequence[Spec],
+        cause: Cause,
+        borrow: bool = False,
+        donate: bool = False,
+    ) -> list[Tensor]:
+        moved = transfer([Held(value.spec, value.shape, value.local) for value in values], targets)
+        if borrow or donate:
+            return [held.shard for held in moved]
+        # The compiler drops a clone that nothing needs.
+        return [sizes.fit(held.shard.clone(), held.spec) for held in moved]
+
+    def shown(self) -> tuple[Spec, Tensor]:
+        return self._shown
+
+    def lend(self) -> Tensor:
+        return self._shown[1].view_as(self._shown[1])
 
     def freshen(self) -> Traced:
-        if self.mirror is not None:
-            self.mirror.refresh()
+        if self.origin.input is not None:
+            self.origin.input.read()
         return self
 
-    def become(self, held: Held) -> None:
-        self.now, self.scattered = held, None
+    def hold(self, spec: Spec, local: Tensor) -> None:
+        old = self.spec.placements
+        if self.born != autograd.backward_pass_id():
+            self.terms = self._shown
+        self._show(spec, local)
+        for view, viewed, redo in self._views:
+            view._show(spec_after(view.spec, old, spec), redo(viewed.local))
+        if not spec.partial_axes:
+            self._views = []
+
+    def _show(self, spec: Spec, local: Tensor) -> None:
+        self.spec, self.local, self.scattered = spec, local, None
         if self.born == autograd.backward_pass_id():
-            self.shown = held
+            self._shown = spec, local
 
-    def note_write(self) -> None:
-        """Call after changing `now` in place."""
-        root, written = self.root, self
-        if root.has_eager_mirrors:
-            raise Untraceable(
-                f"a write to the input {root.spec}, which has an alias in another layout",
-                "clone() the view that needed communication, or write outside the function",
-            )
-        root.version, self.deferred = root.version + 1, None
-        while (mirror := written.mirror) is not None:
-            mirror.write_back()
-            written = mirror.source
-        if root.now is not root.shown:
-            root.shown.shard.copy_(move(root.now, root.shown.spec).shard)
+    def view(self, spec: Spec, local: Tensor, offset: int) -> Traced:
+        view = Traced(spec, local, self._shape, self._strides)
+        return self.adopt(view, offset, lambda shard: shard)
 
-
-class Mirror:
-    """A copy of `source` in another layout. Stale reads refresh it, and writes go back."""
-
-    def __init__(self, source: Traced, spec: Spec, flip: Function | None) -> None:
-        self.source, self.flip, self.version = source, flip, source.root.version
-        self.held = self._convert(source.now, spec)
-
-    def _convert(self, held: Held, target: Spec) -> Held:
-        moved = copy_of(held, target)
-        return moved._replace(shard=self.flip(moved.shard)) if self.flip else moved
-
-    def refresh(self) -> None:
-        if self.version != self.source.root.version:
-            self.held.shard.copy_(self._convert(self.source.freshen().now, self.held.spec).shard)
-            self.version = self.source.root.version
-
-    def write_back(self) -> None:
-        source = self.source.now
-        self.version += 1
-        if self.version != self.source.root.version or overlaps_itself(source.spec):
-            raise Untraceable(
-                f"a write to overlapping views of {source.spec} that needed communication",
-                "clone() the view first",
-            )
-        source.shard.copy_(self._convert(self.held, source.spec).shard)
+    def adopt(self, view: Traced, offset: int, redo: Redo) -> Traced:
+        """Make a new value a view of this one. Its shard is `redo` of this one's."""
+        root = self.origin
+        view.root, view.offset, view.path = root, offset, self.path
+        view.born = None if self.born is None else view.born
+        if self.is_mirror:
+            view.follow(root, self.flips)
+        elif self.spec.partial_axes:
+            root._views.append((view, self, redo))
+        return view
 
 
-def settle(requests: Iterable[tuple[Traced, tuple[int, ...]]]) -> None:
-    """Carry out pending reductions along some axes, once, for all aliases of each value."""
-    wanted: dict[Traced, set[int]] = {}
-    for value, axes in requests:
-        wanted.setdefault(value.root, set()).update(axes)
-    targets = [root.now.spec.replicated(tuple(axes)) for root, axes in wanted.items()]
-    for root, held in zip(wanted, transfer([root.now for root in wanted], targets), strict=True):
-        root.become(held)
-        for view, viewed, redo in root.views:
-            spec = view.now.spec.replicated(tuple(wanted[root]))
-            view.become(Held(spec, view.now.shape, redo(viewed.now.shard)))
-        if not held.spec.partial_axes:
-            root.views = []
-
-
-def settled(value: Traced) -> Traced:
-    if value.freshen().now.spec.partial_axes:
-        settle([(value, value.now.spec.partial_axes)])
-    return value
-
-
-def value_of(tensor: Tensor) -> Traced:
-    value = tensor._value  # type: ignore[attr-defined]
+def traced(value: Value) -> Traced:
     if not isinstance(value, Traced):
         raise Untraceable(
             f"an op on {value.spec}, which torch did not trace as an input",
             "pass it as an argument",
         )
     return value
-
-
-def wrap(value: Traced, base: Tensor | None = None) -> ShardedTensor:
-    """An alias of `base` is an inference tensor only if that is."""
-    from tshard.compiling.dispatch import dispatch  # It builds on this module.
-
-    if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
-        with torch.inference_mode(base.is_inference()):
-            return wrap(value)
-    spec, shape, shard = value.shown
-    tensor = subclass.make_wrapper(
-        ShardedTensor, shape, value.strides, None, None, spec.dtype, torch.strided, shard.device
-    )
-    # Torch looks this up on the instance, so eager tensors pay nothing for the choice.
-    vars(tensor).update(_value=value, _has_gradient_hook=True, __torch_dispatch__=dispatch)
-    return tensor
-
-
-def whole(tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Held:
-    """A plain tensor, which counts as replicated."""
-    shape, strides = sizes.hints(tensor.shape), sizes.hints(tensor.stride())
-    spec = Spec(mesh, shape, None, tensor.dtype, strides, is_parameter)
-    return Held(spec, tuple(tensor.shape), tensor)

@@ -1,55 +1,57 @@
-"""`TSHARD_CHECK=1`: extra collectives that catch ranks which disagree."""
+"""`TSHARD_CHECK=1`: extra collectives around each op, which catch ranks that disagree."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from tshard import events
-from tshard.comm import collectives
-from tshard.comm.mesh import Mesh
-from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.comm.agreement import (
+    RanksDisagree,
+    fingerprint,
+    gather_objects,
+    require_same,
+    together,
+    where,
+)
+from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core import captures
+from tshard.core.tensor import ShardedTensor, shard_of, spec_of
+from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.placements import REPLICATE
+from tshard.propagation.schemas import Op, schema_of
 
-enabled = os.environ.get("TSHARD_CHECK", "0") not in ("", "0")
-
-
-class RanksDisagree(ValueError):
-    """Raised on every rank of a mesh, when they did not all do or hold the same."""
+_T = TypeVar("_T")
 
 
-def where() -> str:
-    frame, _ = events.user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def fingerprint(tensor: Tensor) -> str:
-    if tensor.is_meta or tensor.layout != torch.strided:
-        return ""
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    data = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu").copy_(plain.flatten())
-    return hashlib.sha1(data.view(torch.uint8).numpy().tobytes()).hexdigest()
-
-
-def require_same(what: str, items: Sequence[Any], mesh: Mesh, fix: str) -> None:
-    """`items` holds what each rank of the mesh has."""
-    if any(item != items[0] for item in items):
-        ranks: dict[Any, list[int]] = {}
-        for rank, item in zip(mesh.ranks, items, strict=True):
-            ranks.setdefault(item, []).append(rank)
-        shown = "; ".join(f"ranks {who} have {item}" for item, who in ranks.items())
-        raise RanksDisagree(f"{what} at {where()}: {shown}. To fix it, {fix}")
+def checked(
+    op: Op, args: Sequence[object], kwargs: Mapping[str, object], run: Callable[[], _T]
+) -> _T:
+    tensors = list(leaves((args, kwargs), Tensor))
+    mesh = mesh_in(spec_of(next(leaves(tensors, ShardedTensor))))
+    unprintable = Tensor, torch.Generator, torch.ScriptObject  # Their reprs differ by rank.
+    shown = map_leaves(lambda _: "_", (*args, *kwargs.values()), unprintable)
+    call = f"{op}{map_leaves(lambda device: device.type, shown, torch.device)}"
+    # What is about to be viewed, overwritten or only measured may be uninitialised.
+    schema = schema_of(op)
+    overwrites = (
+        schema.name in ("copy", "fill", "zero") or torch.Tag.nondeterministic_seeded in op.tags
+    )
+    measures = schema.name.endswith("_like") or schema.name.startswith("new_")
+    skipped = tensors[:1] if overwrites or measures or schema.is_view else []
+    skipped += leaves([kwargs[name] for name in schema.outs], Tensor)
+    if "dropout_p" in schema.arguments:  # Each shard of attention has its own seed.
+        skipped += [tensor for tensor in tensors if tensor.ndim < 2]
+    before(call, tensors, mesh, unread=skipped)
+    return together(call, mesh, run)
 
 
 def before(call: str, tensors: Sequence[Tensor], mesh: Mesh, unread: Sequence[Tensor] = ()) -> None:
     """Check that all ranks make this call, and that replicas of its operands are equal."""
-    if mesh.coordinate is None:
+    if mesh.coordinate is None or captures.state.current is not None:
         return
     specs = [spec_of(t) if isinstance(t, ShardedTensor) else None for t in tensors]
     names = [
@@ -59,11 +61,11 @@ def before(call: str, tensors: Sequence[Tensor], mesh: Mesh, unread: Sequence[Te
     prints = [
         ""
         if any(tensor is other for other in unread)
-        else fingerprint(tensor._value.local if isinstance(tensor, ShardedTensor) else tensor)
+        else fingerprint(shard_of(tensor) if isinstance(tensor, ShardedTensor) else tensor)
         for tensor in tensors
     ]
-    events.cause = "TSHARD_CHECK"
-    found = collectives.gather_objects((f"{call} on {', '.join(names)}", where(), prints), mesh)
+    own = f"{call} on {', '.join(names)}", where(), prints
+    found = gather_objects(own, mesh, "TSHARD_CHECK")
     if len({call for call, _, _ in found}) > 1:
         calls = [f"{call} at {line}" for call, line, _ in found]
         require_same("the ranks run different ops", calls, mesh, "run the same program on all")
@@ -81,24 +83,3 @@ def before(call: str, tensors: Sequence[Tensor], mesh: Mesh, unread: Sequence[Te
                     f"differs between ranks {other} and {rank}. Give all ranks the same values, "
                     "or say how they differ with from_local and Shard or Partial"
                 )
-
-
-def together(call: str, mesh: Mesh, function: Callable[[], Any]) -> Any:
-    """Run a function on every rank. If it raises on any, raise on all."""
-    if mesh.coordinate is None:
-        return function()
-    result = failure = None
-    try:
-        result = function()
-    except RanksDisagree:
-        raise
-    except Exception as error:
-        failure = error
-    events.cause = "TSHARD_CHECK"
-    reports = collectives.gather_objects(failure and f"{type(failure).__name__}: {failure}", mesh)
-    if failure is not None and all(reports):
-        raise failure
-    for rank, report in zip(mesh.ranks, reports, strict=True):
-        if report:
-            raise RanksDisagree(f"{call} at {where()} failed on rank {rank}: {report}") from failure
-    return result

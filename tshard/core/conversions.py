@@ -7,228 +7,226 @@ pending sum is the whole gradient of that sum.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
-from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import events
-from tshard.comm.mesh import Mesh, mesh_of
+from tshard._torch import dynamo
+from tshard._torch.autograd import Context, Function
+from tshard.comm.agreement import CHECKS_EVERY_OP
+from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core import checking
-from tshard.core.layouts import as_placements, make_spec
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
-from tshard.core.value import Value, settled
-from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
-from tshard.propagation.spec import Shape, Spec, dense_strides, stride_order
+from tshard.core.layouts import Placements, as_placements, make_spec
+from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
+from tshard.core.value import Maker, Value, settled, started
+from tshard.propagation.placements import REPLICATE, Layout, Partial, Shard
+from tshard.propagation.spec import Spec, packed
 from tshard.propagation.transfers import detour
-from tshard.transfer import Transfer, in_order, transfer_of
-
-
-@lru_cache(maxsize=1024)
-def packed(spec: Spec) -> Spec:
-    """The spec of a copy: without gaps, and with its dims nested in the same order."""
-    return spec.replace(strides=dense_strides(spec.shape, stride_order(spec.strides)))
+from tshard.transfer import sizes
 
 
 def redistribute(
     tensor: ShardedTensor,
-    device_mesh: DeviceMesh | None = None,
-    placements: Any = None,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
     async_op: bool = False,
     dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
 ) -> ShardedTensor:
-    spec: Any = tensor._value.spec
-    mesh = spec.mesh
-    if device_mesh is not None and device_mesh is not mesh.device_mesh:
-        mesh = mesh_of(device_mesh)
-    target = target_of(spec, mesh, as_placements(placements, mesh), dtype)
-    if checking.enabled:
+    value = value_of(tensor)
+    mesh = mesh or mesh_in(value.spec)
+    target = target_of(value.spec, mesh, as_placements(placements, mesh), dtype)
+    if CHECKS_EVERY_OP and not value.is_traced:
         checking.before(f"redistribute to {target}", [tensor], mesh)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _Redistribute.apply(tensor, target, async_op, backward_dtype)  # type: ignore[no-any-return, no-untyped-call]
-    return wrap(moved(tensor._value, target, async_op))
+    if value.is_traced or is_differentiated(tensor):
+        result: ShardedTensor = _Redistribute.apply(tensor, target, async_op, backward_dtype)
+        return result
+    return wrap(moved(value, target, async_op))
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 @lru_cache(maxsize=1024)
-def target_of(
-    spec: Spec, mesh: Mesh, placements: tuple[Placement, ...], dtype: torch.dtype | None
-) -> Spec:
+def target_of(spec: Spec, mesh: Mesh, placements: Layout, dtype: torch.dtype | None) -> Spec:
     """What `redistribute` makes of a spec."""
     if mesh_in(spec).axes_within(mesh) is None:
         raise ValueError(
             f"redistribute cannot move {spec} from a {spec.mesh} to an unrelated {mesh}; "
             "call full_tensor() and distribute that"
         )
-    dtype, strides = dtype or spec.dtype, spec.strides
-    return make_spec(
-        "redistribute", mesh, spec.shape, placements, dtype, strides, spec.is_parameter
+    kept = spec.strides, spec.is_parameter
+    target = packed(
+        make_spec("redistribute", mesh, spec.shape, placements, dtype or spec.dtype, *kept)
     )
+    return target.replace(sum_dtype=spec.sum_dtype) if target.dtype is spec.dtype else target
 
 
 def moved(value: Value, target: Spec, async_op: bool = False) -> Value:
-    """The value in another layout: itself if it has that already, and else a copy."""
-    if value.fragile:
-        value.freshen()
+    """A fresh value in another layout: itself if it has that already, and else a copy."""
     if value.spec.mesh is not target.mesh:
         value = lifted(value, mesh_in(target))
-    spec, local = value.spec, value.local
-    if spec.placements == target.placements and spec.dtype is target.dtype:
+    spec = value.spec
+    # A graph's input is settled only inside it, so an alias would come out pending.
+    may_alias = not value.is_traced or (value.root or value).terms is None
+    if spec.placements == target.placements and spec.dtype is target.dtype and may_alias:
         return value
-    events.cause = "redistribute"
-    target, before, transfer = _route(spec, target)
-    if before:
-        return Value(target, transfer(before([local]), donate=True)[0])
-    if async_op:
-        return Value.later(target, local, transfer.start(local))
-    return Value(target, transfer([local])[0])
-
-
-@lru_cache(maxsize=1024)
-def _route(source: Spec, target: Spec) -> tuple[Spec, Transfer | None, Transfer]:
-    """The copy's spec, the transfer to a detour if it needs one, and the transfer from there."""
     target = packed(target)
-    whole = detour(source, target)
-    before = transfer_of((source, whole)) if whole else None
-    return target, before, transfer_of((whole or source, target))
+    halfway = detour(spec, target) if target.partial_axes else None
+    if halfway:
+        value = value.maker(halfway, value.moved_shard(halfway, "redistribute"))
+    elif async_op and not value.is_traced:  # In a graph the compiler decides when to wait.
+        return started(value, target, "redistribute")
+    shards = value.transfer([value], [target], "redistribute", donate=halfway is not None)
+    return value.maker(target, shards[0])
 
 
 def lifted(value: Value, mesh: Mesh, to_write: bool = False) -> Value:
     """A value on a slice of `mesh`, seen as replicated along the other axes."""
-    spec = (settled(value) if to_write else value.freshen()).spec
+    root = value.root or value
+    spec = (settled(value) if to_write else value).spec
     axes = mesh_in(spec).axes_within(mesh)
     assert axes is not None
     own = dict(zip(axes, spec.placements, strict=True))
     wider = spec.replace(mesh=mesh, placements=[own.get(axis, REPLICATE) for axis in mesh.axes])
-    if not spec.partial_axes:
-        return value.view(wider, value.local)
-    # Settling counts axes on one mesh, so the two cannot share a root.
-    return Value(packed(wider), fit(value.local.clone(), packed(wider)))
+    if spec.partial_axes:  # Settling counts axes on one mesh, so the two cannot share a root.
+        return value.maker(packed(wider), value.fit(value.local.clone(), packed(wider)))
+    root.may_reopen = root.terms is not None  # For the same reason the view cannot follow it.
+    view = value.view(wider, value.local, value.offset)
+    view.anchor = None
+    return view
 
 
-def fit(local: Tensor, spec: Spec) -> Tensor:
-    """A shard with the strides that its spec promises."""
-    geometry = _geometry(spec)
-    return in_order(local, *geometry) if geometry else local.new_empty(0)
-
-
-@lru_cache(maxsize=1024)
-def _geometry(spec: Spec) -> tuple[Shape, Shape, torch.dtype] | None:
-    here = mesh_in(spec).coordinate
-    return None if here is None else (spec.local_shape(here), spec.local_strides(here), spec.dtype)
-
-
-def laid_out_like(whole: Tensor, like: Spec) -> ShardedTensor:
+def laid_out_like(tensor: Tensor, like: Spec) -> ShardedTensor:
     """A plain tensor in the layout of `like` if the shapes agree, and else replicated."""
-    spec = packed(Spec(like.mesh, whole.shape, None, whole.dtype, whole.stride()))
-    value = Value(spec, fit(whole.detach(), spec))
+    if isinstance(tensor, ShardedTensor):
+        return tensor
+    spec = packed(Value.whole(tensor, mesh_in(like)).spec)
+    value = Value(spec, Value.fit(tensor.detach(), spec))
     if spec.shape == like.shape:
-        value = moved(value, spec.with_placements(like.replicated(like.partial_axes).placements))
+        value = moved(value, spec.with_placements(like.without_terms().placements))
     return wrap(value)
 
 
-def _as_sharded(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
-    if isinstance(gradient, ShardedTensor):
-        return gradient
-    spec = Spec(mesh, gradient.shape, None, gradient.dtype)
-    return _FromLocal.apply(gradient, spec, None)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def on_mesh(gradient: Tensor, mesh: Mesh) -> ShardedTensor:
+def on_mesh(gradient: Tensor, mesh: Mesh, maker: Maker = Value) -> ShardedTensor:
     """A gradient on `mesh`, even if it is plain or comes from a larger one."""
-    gradient = _as_sharded(gradient, mesh)
-    spec = spec_of(gradient)
+    if not isinstance(gradient, ShardedTensor):
+        return join(gradient, Spec(mesh, sizes.hints(gradient.shape), None, gradient.dtype), maker)
+    spec = gradient._value.spec
     axes = None if spec.mesh is mesh else mesh.axes_within(mesh_in(spec))
     if axes is None:
         return gradient
-    kept = spec.replicated([axis for axis in range(spec.mesh.ndim) if axis not in axes])
+    kept = spec_of(gradient).replicated([a for a in range(spec.mesh.ndim) if a not in axes])
     narrow = kept.replace(mesh=mesh, placements=[kept.placements[axis] for axis in axes])
     local = to_local(redistribute(gradient, None, kept.placements))
-    return _FromLocal.apply(local, packed(narrow), None)  # type: ignore[no-any-return, no-untyped-call]
+    return join(local, packed(narrow.replace(sum_dtype=None)), maker)
 
 
-def gradient_for(source: Spec, gradient: Tensor, dtype: torch.dtype | None = None) -> Any:
+def gradient_for(
+    source: Spec, gradient: Tensor, dtype: torch.dtype | None = None, maker: Maker = Value
+) -> ShardedTensor:
     """Bring a gradient to its tensor's layout. Where that replicates, a sum may stay pending."""
-    gradient = on_mesh(gradient, mesh_in(source))
-    spec = spec_of(gradient)
-    layout = tuple(gradient_layout(source, spec))
+    gradient = on_mesh(gradient, mesh_in(source), maker)
+    spec = value_of(gradient).spec
+    layout = gradient_layout(source, spec)
     if layout == spec.placements and dtype is None:
         return gradient
     return redistribute(gradient, None, layout, dtype=dtype)
 
 
-def gradient_layout(source: Spec, gradient: Spec) -> list[Placement]:
-    return [
+def gradient_layout(source: Spec, gradient: Spec) -> Layout:
+    return tuple(
         own if isinstance(own, Shard) else its if isinstance(its, Partial) else REPLICATE
         for own, its in zip(source.placements, gradient.placements, strict=True)
-    ]
+    )
 
 
 class _Redistribute(Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: ShardedTensor, target: Spec, async_op: bool, dtype: torch.dtype | None
-    ) -> ShardedTensor:
-        ctx.source, ctx.dtype = spec_of(tensor), dtype
-        value = moved(tensor._value, target, async_op)
+        ctx: Context, tensor: ShardedTensor, target: Spec, async_op: bool, dtype: torch.dtype | None
+    ) -> Tensor:
+        value = value_of(tensor)
+        ctx.source, ctx.dtype, ctx.maker = value.spec, dtype, value.maker
+        result = moved(value, target, async_op)
         # Autograd refuses writes to a view made here, but would not see those to a hidden alias.
-        return tensor.view_as(tensor) if value is tensor._value else wrap(value)  # type: ignore[return-value]
+        return tensor.view_as(tensor) if result is value else wrap(result)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient_for(ctx.source, gradient, ctx.dtype), None, None, None
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient_for(ctx.source, gradient, ctx.dtype, ctx.maker), None, None, None
 
 
-def to_local(tensor: ShardedTensor, grad_placements: Any = None) -> Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _ToLocal.apply(tensor, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
-    return _lend(tensor._value)
+def to_local(tensor: ShardedTensor, grad_placements: Placements = None) -> Tensor:
+    if tensor._value.is_traced or is_differentiated(tensor):
+        local: Tensor = _ToLocal.apply(tensor, grad_placements)
+        return local
+    return _lend(tensor)
 
 
-def _lend(value: Value) -> Tensor:
-    if value.fragile:
-        value.freshen()
-    (value.root or value).exposed = True
-    return value.local.detach()
+def _lend(tensor: ShardedTensor) -> Tensor:
+    local = value_of(tensor).lend()
+    return local if local.dtype is tensor.dtype else local.to(tensor.dtype)
 
 
-def terms_averaged(spec: Spec) -> int:
+def _terms_averaged(spec: Spec) -> int:
     return spec.mesh.count([a for a in spec.partial_axes if spec.placements[a].is_partial("avg")])
 
 
-def gradient_spec(spec: Spec, placements: Any) -> Spec:
+def _gradient_spec(spec: Spec, placements: Placements) -> Spec:
     if placements is None:
-        return packed(spec.replicated(spec.partial_axes))
+        return packed(spec.without_terms())
     given = as_placements(placements, spec.mesh)
     return packed(make_spec("grad_placements", spec.mesh, spec.shape, given, spec.dtype))
 
 
 class _ToLocal(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor, grad_placements: Any) -> Tensor:
-        local = _lend(tensor._value)
-        spec = tensor._value.spec
-        ctx.spec = gradient_spec(spec, grad_placements)
-        ctx.scale = 1 if grad_placements else terms_averaged(spec)
+    def forward(ctx: Context, tensor: ShardedTensor, grad_placements: Placements) -> Tensor:
+        local, spec = _lend(tensor), spec_of(tensor)
+        ctx.spec, ctx.maker = _gradient_spec(spec, grad_placements), tensor._value.maker
+        ctx.scale = 1 if grad_placements else _terms_averaged(spec)
         return local
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
         if isinstance(gradient, ShardedTensor):
             gradient = gradient.full_tensor()
-        return join(gradient if ctx.scale == 1 else gradient * ctx.scale, ctx.spec), None
+        gradient = gradient if ctx.scale == 1 else gradient * ctx.scale
+        return join(gradient, ctx.spec, ctx.maker), None
+
+
+def join(
+    local: Tensor, spec: Spec, maker: Maker = Value, grad_placements: Placements = None
+) -> ShardedTensor:
+    """The tensor of which `local` is this rank's shard."""
+    if maker is not Value or is_differentiated(local):
+        tensor: ShardedTensor = _FromLocal.apply(local, spec, maker, grad_placements)
+        return tensor
+    return _joined(local, spec, maker)
+
+
+def _joined(local: Tensor, spec: Spec, maker: Maker) -> ShardedTensor:
+    if maker is not Value:
+        dynamo.keep_collectives_in_forward()  # Backward may meet no other op on sharded tensors.
+    fit = Value.fit if maker is Value else sizes.fit
+    value = maker(spec, fit(local.detach(), spec))
+    value.exposed = True
+    return wrap(value)
 
 
 class _FromLocal(Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, spec: Spec, grad_placements: Any) -> ShardedTensor:
-        ctx.spec, ctx.grad_placements, ctx.like = spec, grad_placements, (local.shape, local.device)
-        return join(local.detach(), spec)
+    def forward(
+        ctx: Context, local: Tensor, spec: Spec, maker: Maker, grad_placements: Placements
+    ) -> Tensor:
+        ctx.spec, ctx.maker, ctx.grad_placements = spec, maker, grad_placements
+        ctx.like = local.shape, local.device
+        return _joined(local, spec, maker)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         spec, (shape, device) = ctx.spec, ctx.like
         if any(spec.placements[axis].family.reduce_op != "sum" for axis in spec.partial_axes):
             raise RuntimeError(
@@ -236,16 +234,8 @@ class _FromLocal(Function):
                 "stack them with Shard(0) and reduce that tensor instead"
             )
         if spec.mesh.coordinate is None:
-            return gradient.new_zeros(()).to_local().new_zeros(shape, device=device), None, None  # type: ignore[attr-defined]
-        placements = gradient_spec(spec, ctx.grad_placements).placements
-        local = to_local(redistribute(on_mesh(gradient, spec.mesh), None, placements))
-        count = 1 if ctx.grad_placements else terms_averaged(spec)
-        return (local if count == 1 else local / count).to(device), None, None
-
-
-def join(local: Tensor, spec: Spec, grad_placements: Any = None) -> ShardedTensor:
-    if local.requires_grad and torch.is_grad_enabled():
-        return _FromLocal.apply(local, spec, grad_placements)  # type: ignore[no-any-return, no-untyped-call]
-    value = Value(spec, fit(local.detach(), spec))
-    value.exposed = True
-    return wrap(value)
+            return torch.zeros(shape, dtype=spec.dtype, device=device), None, None, None
+        placements = _gradient_spec(spec, ctx.grad_placements).placements
+        local = to_local(redistribute(on_mesh(gradient, spec.mesh, ctx.maker), None, placements))
+        count = 1 if ctx.grad_placements else _terms_averaged(spec)
+        return (local if count == 1 else local / count).to(device), None, None, None

@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import events
-from tshard.comm import collectives
+from tshard.comm.agreement import gather_objects, require_same
+from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
-from tshard.core import checking
-from tshard.core.conversions import fit, moved, packed
+from tshard.core.conversions import moved
 from tshard.core.layouts import as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
 from tshard.propagation.placements import REPLICATE, Shard, describe
-from tshard.propagation.spec import Spec
-from tshard.propagation.steps import plan_step
-from tshard.transfer import LocalMove
+from tshard.propagation.spec import Spec, packed
+from tshard.transfer.eager import fit, narrowed
 
 
 def distribute_tensor(
@@ -51,27 +49,24 @@ def distribute_tensor(
     strides = packed(Spec(mesh, whole.shape, None, whole.dtype, whole.stride())).strides
     sends = src_data_rank is not None and not whole.is_meta and not mesh.is_fake
     if sends and mesh.coordinate is not None:
-        events.cause = "distribute_tensor"
         call = f"{whole.dtype}{list(whole.shape)} as {describe(layout)} from rank {src_data_rank}"
-        calls, orders = zip(*collectives.gather_objects((call, strides), mesh), strict=True)
-        checking.require_same("distribute_tensor", calls, mesh, "pass the same on every rank")
+        calls, orders = zip(
+            *gather_objects((call, strides), mesh, "distribute_tensor"), strict=True
+        )
+        require_same("distribute_tensor", calls, mesh, "pass the same on every rank")
         strides = orders[0]
     if src_data_rank is not None and not 0 <= src_data_rank < min(mesh.shape):
         raise ValueError(f"distribute_tensor: src_data_rank={src_data_rank} is not on a {mesh}")
     target = make_spec("distribute_tensor", mesh, whole.shape, layout, whole.dtype, strides)
-    spec = target.replicated(target.partial_axes)
+    spec = target.without_terms()
     device = whole.device if whole.is_meta else mesh.device
     if mesh.coordinate is None:
         local = whole.new_empty(0, device=device)
     elif sends and spec.numel:
         local = _scatter(whole, spec, mesh, src_data_rank or 0)
     else:
-        local = _shard_of(whole, spec, mesh.coordinate).to(device)
+        local = narrowed(whole, spec, mesh.coordinate).to(device)
     return wrap(moved(Value(spec, local), target)).requires_grad_(tensor.requires_grad)
-
-
-def _shard_of(whole: Tensor, spec: Spec, coordinate: tuple[int, ...]) -> Tensor:
-    return LocalMove(plan_step(spec.replicated(), spec), coordinate)(whole)
 
 
 def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
@@ -93,7 +88,7 @@ def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
         ranges = [range(n) if a in dealing else [source] for a, n in enumerate(mesh.shape)]
         is_source = mesh.position(dealing) == position(dealing)
         shards = [
-            flat(_shard_of(whole, spec, peer)) if is_source else whole.new_empty(0)
+            flat(narrowed(whole, spec, peer)) if is_source else whole.new_empty(0)
             for peer in itertools.product(*ranges)
         ]
         sent = torch.cat(shards).to(mesh.device)
@@ -102,9 +97,9 @@ def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
             flat(local).copy_(sent)
         else:
             counts = received, [shard.numel() for shard in shards]
-            collectives.all_to_all(flat(local), sent, counts, mesh, dealing).wait()
+            Channel(mesh, dealing, "distribute_tensor").all_to_all(flat(local), sent, counts)
     if mesh.count(copying) > 1 and local.numel():
-        collectives.broadcast(flat(local), position(copying), mesh, copying).wait()
+        Channel(mesh, copying, "distribute_tensor").broadcast(flat(local), position(copying))
     return local
 
 
@@ -129,10 +124,9 @@ def shard_batch(
     if run_check and mesh.coordinate is not None:
         own: list[tuple[str, int]] = []
         _map_batch(lambda t: own.append((f"{t.dtype}{list(t.shape[1:])}", t.numel())), batch)
-        events.cause = "shard_batch"
-        found = collectives.gather_objects(own, mesh)
+        found = gather_objects(own, mesh, "shard_batch")
         samples = [f"samples of {', '.join(sample for sample, _ in each)}" for each in found]
-        checking.require_same("shard_batch", samples, mesh, "pad them to one shape on all ranks")
+        require_same("shard_batch", samples, mesh, "pad them to one shape on all ranks")
         is_uneven = any(each != own for each in found)
 
     def join(tensor: Tensor) -> Tensor:
@@ -167,7 +161,7 @@ def _make(
     mesh = mesh_of(device_mesh)
     like = torch.empty(*size or [()], dtype=dtype, device="meta")
     target = make_spec(name, mesh, like.shape, as_placements(placements, mesh), like.dtype)
-    spec = target.replicated(target.partial_axes)
+    spec = target.without_terms()
     shape = (0,) if mesh.coordinate is None else spec.local_shape(mesh.coordinate)
     device = "meta" if torch.get_default_device().type == "meta" else mesh.device
     tensor = wrap(Value(spec, fit(torch.empty(shape, dtype=spec.dtype, device=device), spec)))

@@ -1,4 +1,4 @@
-"""The path of every op: signature, cached plan, local op, wrap.
+"""The path of every eager op: signature, cached plan, local op, wrap.
 
 This is the hot path. The common case has room for one dict lookup, the local call and one wrap.
 """
@@ -6,27 +6,72 @@ This is the hot path. The common case has room for one dict lookup, the local ca
 from __future__ import annotations
 
 import cmath
-from collections.abc import Callable
+import threading
+from collections.abc import Iterable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tshard.core import checking, gradients
-from tshard.core.op_plan import plan_op
-from tshard.core.shardwise import Form, OpPlan
-from tshard.core.tensor import ShardedTensor, mesh_in, wrap, wrap_alias
+from tshard.comm.agreement import CHECKS_EVERY_OP
+from tshard.comm.mesh import Mesh
+from tshard.core import captures, checking, gradients, mirrors
+from tshard.core.execution import Args, Execution, Kwargs
+from tshard.core.handlers import Handler, handler_for
+from tshard.core.planner import OpPlan, plan_on_wholes, plan_op
+from tshard.core.splitting import mesh_of_call, run_in_parts, writes_twice
+from tshard.core.tensor import ShardedTensor, wrap, wrap_alias
 from tshard.core.value import Value
+from tshard.kernels.boxes import extent
+from tshard.local.site import Deferred
 from tshard.propagation import registry
-from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.rules.lists import each_pointwise
 from tshard.propagation.rules.pointwise import pointwise
-from tshard.propagation.schemas import Op, schema_of
+from tshard.propagation.schemas import Op
 from tshard.propagation.spec import Spec
 
 MOST_PLANS = 4096
 
-Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+
+class Form(Enum):
+    """All but the last two move nothing, so `run` carries them out itself."""
+
+    FRESH = auto()  # One new result.
+    VIEW = auto()
+    WHOLE = auto()  # Replicated operands, and whatever new results the op gives.
+    IN_PLACE = auto()
+    GENERAL = auto()
+    SEVERAL_WRITES = auto()
+
+
+class CachedExecution(Execution):
+    """Adds what the short forms need."""
+
+    spec: Spec  # Of the first result, as are the `strides` of its shard and its `shift`.
+    strides: tuple[int, ...]
+    shift: int
+
+    def __init__(self, plan: OpPlan, reads_deferred: bool) -> None:
+        super().__init__(plan)
+        call, here = plan.call, self.mesh.coordinate
+        self.form = Form.SEVERAL_WRITES if len(call.written) > 1 else Form.GENERAL
+        if plan.moved or plan.settles_in_forward or reads_deferred or here is None:
+            return
+        if call.written:
+            if call.written == (0,) and call.schema.returned == call.schema.arguments[:1]:
+                self.form = Form.IN_PLACE
+        elif plan.selection is None:
+            self.form = Form.GENERAL if call.schema.is_view else Form.WHOLE
+        elif isinstance(call.result_tree, Spec):
+            self.spec, self.strides = self.outputs[0], self.outputs[0].local_strides(here)
+            if call.schema.is_view:
+                self.shift = call.shifts[0]
+                if self.spec.dtype is call.operands[0].dtype:
+                    self.form = Form.VIEW
+            elif not self.spec.dtype.is_complex:  # Else it might be lazily conjugated.
+                self.form = Form.FRESH
 
 
 class _OpInfo(NamedTuple):
@@ -36,85 +81,97 @@ class _OpInfo(NamedTuple):
 
 
 _infos: dict[int, _OpInfo] = {}
-plans: dict[tuple[Any, ...], OpPlan] = {}
+plans: dict[tuple[object, ...], CachedExecution] = {}
+_evicting = threading.Lock()
 registry.on_change.extend([plans.clear, _infos.clear])
 
 _NUMBERS = {int, float, bool, complex}
-_NO_KWARGS: dict[str, Any] = {}
+_NO_KWARGS: Kwargs = {}
 _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
+_captures, _default_dtype = captures.state, torch.get_default_dtype
 
 
 def _describe(op: Op) -> _OpInfo:
-    from tshard.core.special import handler_for  # Its handlers call back into this module.
-
     ignores_numbers = registry.find_rule(op) in (pointwise, each_pointwise)
     info = _infos[id(op)] = _OpInfo(op, handler_for(op), ignores_numbers)
     return info
 
 
 def dispatch(
-    cls: Any, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    cls: type | None, op: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
     _, handler, ignores_numbers = _infos.get(id(op)) or _describe(op)
-    if checking.enabled and cls is not None:
-        return _checked(op, args, kwargs or _NO_KWARGS)
+    if _captures.current is not None:
+        for tensor in leaves((args, kwargs), ShardedTensor):
+            _captures.current.meet(tensor._value)
+    elif CHECKS_EVERY_OP and cls is not None:
+        return checking.checked(
+            op, args, kwargs or {}, lambda: dispatch(None, op, (), args, kwargs)
+        )
     if handler is not None:
-        return handler(op, args, kwargs or _NO_KWARGS)
-    return run(op, args, kwargs, ignores_numbers)
+        return handler(run, op, args, kwargs or _NO_KWARGS)
+    return run(op, args, kwargs or _NO_KWARGS, None, ignores_numbers)
 
 
 def run(
-    op: Op,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any] | None,
-    ignores_numbers: bool = False,
-    wanted: Spec | None = None,
+    op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None, ignores_numbers: bool = False
 ) -> Any:
     """Run an op by its plan. `wanted` is a layout in which its result would be most useful."""
-    key: list[Any] = [id(op), wanted]
-    local_args = _scan(args, key, ignores_numbers)
+    key: list[object] = [id(op), wanted, _default_dtype()]
+    shards = _scan(args, key, ignores_numbers, True)
     local_kwargs = _NO_KWARGS
     if kwargs:
         key += kwargs
         local_kwargs = dict(zip(kwargs, _scan(kwargs.values(), key, ignores_numbers), strict=True))
-    plan = plans.get(tuple(key))
-    if plan is None:
-        plan = plan_op(op, args, kwargs or _NO_KWARGS, wanted)
-        if len(plans) >= MOST_PLANS:
-            del plans[next(iter(plans))]
-        plans[tuple(key)] = plan
+    execution = plans.get(tuple(key))
+    if execution is None:
+        mesh = mesh_of_call(args, kwargs)
+        if mesh is None:
+            return run_in_parts(op, args, kwargs)
+        execution = CachedExecution(_plan(op, args, kwargs, mesh, wanted), Deferred in key)
+        with _evicting:
+            if len(plans) >= MOST_PLANS:
+                del plans[next(iter(plans))]
+            plans[tuple(key)] = execution
 
-    form = plan.form
+    form = execution.form
     if form is _FRESH:
-        local = plan.local_op(*local_args, **local_kwargs)
-        spec = plan.spec
-        if local.stride() == plan.strides and local.dtype is spec.dtype:
+        local = execution.function(*shards, **local_kwargs)
+        spec = execution.spec
+        if local.stride() == execution.strides and local.dtype is spec.shard_dtype:
             return wrap(Value(spec, local))
-        return plan.wrap_result(local, 0)
-    if form is _VIEW and (base := args[0])._value.mirror is None:
-        local = plan.local_op(*local_args, **local_kwargs)
-        return wrap_alias(base._value.view(plan.spec, local), base)
+        return wrap(execution.result(local, 0))
+    if form is _VIEW and not (base := args[0]._value).is_mirror:
+        local = execution.function(*shards, **local_kwargs)
+        return wrap_alias(base.view(execution.spec, local, base.offset + execution.shift), args[0])
     if form is _WHOLE:
-        return plan.wrap_whole(plan.local_op(*local_args, **local_kwargs))
+        return execution.wrap_whole(execution.function(*shards, **local_kwargs))
     if form is _IN_PLACE:
-        plan.local_op(*local_args, **local_kwargs)
-        if type(args[0]) is ShardedTensor:
-            args[0]._value.note_write()
+        execution.function(*shards, **local_kwargs)
+        if isinstance(args[0], ShardedTensor):
+            mirrors.note_writes((args[0]._value,))
         return args[0]
-    result = plan.run(args, kwargs or _NO_KWARGS, local_args, local_kwargs)
+    if form is Form.SEVERAL_WRITES and writes_twice(op, args):
+        return run_in_parts(op, args, kwargs, one_by_one=True)
+    result = execution.run(args, kwargs, shards, local_kwargs)
     # An operand's layout changed, so another plan applies now.
-    return run(op, args, kwargs, ignores_numbers, wanted) if result is NotImplemented else result
+    return run(op, args, kwargs, wanted, ignores_numbers) if result is NotImplemented else result
 
 
-def _scan(items: Any, key: list[Any], ignores_numbers: bool) -> list[Any]:
+def _scan(
+    items: Iterable[Any], key: list[object], ignores_numbers: bool, may_defer: bool = False
+) -> list[Any]:
     """Add all that a plan may depend on to `key`, and return the items with shards for tensors."""
     local_items = []
     for item in items:
         kind = type(item)
-        if kind is ShardedTensor:
+        if kind is ShardedTensor or (kind not in _NUMBERS and isinstance(item, ShardedTensor)):
             value = item._value
             if value.fragile:
-                value.freshen()
+                if value.deferred is not None and may_defer:
+                    key.append(Deferred)
+                else:
+                    value.freshen()
             key.append(value.spec)
             item = value.local
         elif kind in _NUMBERS:
@@ -130,26 +187,49 @@ def _scan(items: Any, key: list[Any], ignores_numbers: bool) -> list[Any]:
         elif isinstance(item, Tensor):
             if item.requires_grad:
                 gradients.watch_plain(item)
-            is_strided = item.layout == torch.strided and not item.is_nested
-            key.append((kind, item.shape, item.stride(), item.dtype) if is_strided else Tensor)
+            key.append((kind, item.shape, item.stride(), item.dtype) if _is_strided(item) else kind)
         else:
             key.append(kind if kind is torch.Generator else item)
         local_items.append(item)
     return local_items
 
 
-def _checked(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tensors = list(leaves((args, kwargs), Tensor))
-    mesh = mesh_in(next(leaves(tensors, ShardedTensor))._value.spec)
-    shown = map_leaves(lambda _: "_", (*args, *kwargs.values()), (Tensor, torch.Generator))
-    call = f"{op}{map_leaves(lambda device: device.type, shown, torch.device)}"
-    # What is about to be viewed, overwritten or only measured may be uninitialised.
-    schema = schema_of(op)
-    overwrites = (
-        schema.name in ("copy", "fill", "zero") or torch.Tag.nondeterministic_seeded in op.tags
-    )
-    measures = schema.name.endswith("_like") or schema.name.startswith("new_")
-    skipped = tensors[:1] if overwrites or measures or schema.is_view else []
-    skipped += leaves([kwargs[name] for name in schema.outs], Tensor)
-    checking.before(call, tensors, mesh, unread=skipped)
-    return checking.together(call, mesh, lambda: dispatch(None, op, (), args, kwargs))
+def _plan(op: Op, args: Args, kwargs: Kwargs, mesh: Mesh, wanted: Spec | None) -> OpPlan:
+    call = Call(op, *map_leaves(lambda tensor: _spec_for(tensor, mesh), (args, kwargs), Tensor))
+    if not all(map(_is_strided, leaves((args, kwargs), Tensor))):
+        return plan_on_wholes(call)
+    try:
+        return plan_op(call, wanted)
+    except InvalidCall:
+        _try_on_zeros(call, next(leaves((args, kwargs), ShardedTensor)).device)
+        return plan_on_wholes(call)
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _spec_for(tensor: Tensor, mesh: Mesh) -> Spec:
+    if isinstance(tensor, ShardedTensor):
+        return tensor._value.spec
+    if hasattr(tensor, "placements"):
+        raise TypeError("a torch DTensor cannot meet a ShardedTensor; convert with from_dtensor")
+    if not _is_strided(tensor):
+        return Spec(mesh, (), None, tensor.dtype)
+    return Spec(mesh, tensor.shape, None, tensor.dtype, tensor.stride())
+
+
+def _try_on_zeros(call: Call, device: torch.device) -> None:
+    """Raise torch's own error before communicating. Some meta kernels are just too strict."""
+
+    def zeros(spec: Spec) -> Tensor:
+        size = extent(spec.shape, spec.strides) if spec.numel else 0
+        memory = torch.zeros(size, dtype=spec.dtype, device=device if spec.ndim else "cpu")
+        return memory.as_strided(spec.shape, spec.strides)
+
+    args, kwargs = map_leaves(zeros, (call.args, call.kwargs), Spec)
+    try:
+        call.op(*args, **kwargs)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        error.args = (f"{error}\nThis was in {call}",)
+        raise error from None

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
-from tshard import events
+from tshard._torch.autograd import Context, Function
+from tshard.comm.mesh import mesh_in
 from tshard.core.layouts import as_placements, make_spec
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of, wrap
+from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.kernels.matmul import may_fuse, scattered_matmul
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
 from tshard.propagation.spec import Spec
 from tshard.propagation.steps import Collective
-from tshard.transfer import Exchange, move, transfer_of
+from tshard.transfer.eager import Exchange, transfer_of
 
 
 def matmul(
@@ -35,7 +35,8 @@ def matmul(
     is_eager = placements is not None and not torch.compiler.is_compiling()
     exchange = _fused_exchange(a, b, bias, placements) if is_eager else None
     if exchange is not None:
-        return _ScatteredProduct.apply(a, b, bias, exchange)  # type: ignore[no-any-return, no-untyped-call]
+        result: ShardedTensor = _ScatteredProduct.apply(a, b, bias, exchange)
+        return result
     product: Any = a @ b if bias is None else a @ b + bias
     return product if placements is None else product.redistribute(None, placements)  # type: ignore[no-any-return]
 
@@ -88,26 +89,25 @@ def _product_placement(left: Spec, right: Spec, axis: int) -> Placement | None:
 
 class _ScatteredProduct(Function):
     @staticmethod
-    def forward(ctx: Any, a: Any, b: Any, bias: Any, exchange: Exchange) -> Tensor:
+    def forward(ctx: Context, a: Any, b: Any, bias: Any, exchange: Exchange) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.has_plain_bias = not isinstance(bias, ShardedTensor)
         (step,), (axis,), mesh = exchange.steps, exchange.axes, exchange.mesh
-        events.cause = "tshard.matmul"
         if isinstance(bias, ShardedTensor):
-            value = bias._value.freshen()
-            bias = move(value.local, value.spec, value.spec.replicated(), borrow=True)
+            value = value_of(bias)
+            bias = value.moved_shard(value.spec.replicated(), "tshard.matmul", borrow=True)
         buffer = scattered_matmul(
-            a._value.freshen().local,
-            b._value.freshen().local,
+            value_of(a).local,
+            value_of(b).local,
             None if mesh.position((axis,)) else bias,  # It counts once.
             step.target.placements[axis].dim,  # type: ignore[attr-defined]
             mesh.shape[axis],
         )
         ctx.whole = step.target.replicated([axis]).placements
-        return wrap(Value(step.target, exchange.send(buffer)()[0]))
+        return wrap(Value(step.target, exchange.send(buffer, "tshard.matmul")()[0]))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
+    def backward(ctx: Context, gradient: Any) -> Any:
         a, b = ctx.saved_tensors
         if isinstance(gradient, ShardedTensor):  # Both products need it gathered; do that once.
             gradient = gradient.redistribute(a.device_mesh, ctx.whole)

@@ -8,27 +8,59 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from tshard import events
-from tshard._torch import autograd
-from tshard.core.conversions import gradient_for, gradient_layout, moved, packed
-from tshard.core.tensor import ShardedTensor, mesh_in, spec_of
-from tshard.core.value import Value
+from tshard._torch import autograd, subclass
+from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core.conversions import gradient_for, gradient_layout
+from tshard.core.tensor import ShardedTensor, spec_of, value_of
+from tshard.core.value import Value, started
 from tshard.propagation.placements import REPLICATE
-from tshard.propagation.spec import Spec
-from tshard.transfer import transfer_of
+from tshard.propagation.spec import Spec, packed
 
 
 class _Bucket(dict[Value, None]):
     """An ordered set, which its members keep alive."""
 
 
-_open_bucket: tuple[int, weakref.ref[_Bucket]] | None = None
-_in_flight: deque[Value] = deque()
+class _Queue:
+    """The gradients of one mesh that are on their way, or that wait to settle together."""
+
+    def __init__(self) -> None:
+        self._in_flight: deque[Value] = deque()
+        self._open: tuple[int, weakref.ref[_Bucket]] | None = None  # After its backward pass.
+
+    def send_off(self, value: Value, target: Spec) -> Value:
+        """Start the move and let backward go on. Each one in flight holds a whole gradient."""
+        self._wait()
+        autograd.after_backward(self._wait)
+        cause = "bringing a gradient to its parameter's layout"
+        self._in_flight.append(started(value, target, cause))
+        return self._in_flight[-1]
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft().freshen()
+
+    def add_to_bucket(self, root: Value) -> None:
+        this_pass = autograd.backward_pass_id()
+        bucket = self._open[1]() if self._open and self._open[0] == this_pass else None
+        if not bucket:
+            bucket = _Bucket()
+            self._open = this_pass, weakref.ref(bucket)
+        if root.bucket is not None:
+            root.bucket.pop(root, None)
+        root.bucket = bucket
+        bucket[root] = None
+
+
+@lru_cache(maxsize=64)
+def _queue_of(mesh: Mesh) -> _Queue:
+    return _Queue()
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -61,51 +93,31 @@ def watch_leaf(tensor: ShardedTensor) -> None:
 
 def _lay_out_gradient(leaf: ShardedTensor) -> None:
     gradient, own = leaf.grad, leaf._value.spec
-    if gradient is None or gradient.layout != torch.strided:
-        return
+    if gradient is None or gradient.layout != torch.strided or gradient is leaf._given_gradient():
+        return  # One that the user gave may have aliases, so it stays as it is.
     if (
         not isinstance(gradient, ShardedTensor)
         or gradient.requires_grad
         or gradient._value.spec.mesh is not own.mesh
     ):
-        gradient = leaf.grad = gradient_for(own, gradient)
+        gradient = gradient_for(own, gradient)
+        subclass.set_gradient(leaf, gradient)
     spec = spec_of(gradient)
-    if spec.placements != own.placements:
-        target = packed(spec.with_placements(gradient_layout(own, spec)))
-        if target.placements != spec.placements:
-            gradient._value = _send_off(gradient._value.freshen(), target)
-    root = gradient._value.root or gradient._value
-    root.is_gradient = True
+    if spec.placements == own.placements:
+        return
+    value, queue = value_of(gradient), _queue_of(mesh_in(own))
+    if spec.sum_dtype and spec.shard_dtype is spec.dtype:
+        # A parameter's gradient is summed in its own dtype, whatever dtype the products had.
+        value = gradient._value = Value(
+            packed(spec.replace(sum_dtype=None)), Value.fit(value.local, packed(spec))
+        )
+    target = packed(value.spec.with_placements(gradient_layout(own, spec)))
+    if target.placements != spec.placements:
+        value = gradient._value = queue.send_off(value, target)
+    root = value.root or value
     if root.spec.partial_axes:
-        _add_to_bucket(root)
-
-
-def _send_off(value: Value, target: Spec) -> Value:
-    """Start the move and let backward go on. Each one in flight holds a whole gradient."""
-    _wait_for_gradients()
-    autograd.after_backward(_wait_for_gradients)
-    events.cause = "bringing a gradient to its parameter's layout"
-    finish = transfer_of((value.spec, target)).start(value.local)
-    _in_flight.append(Value.later(target, value.local, finish))
-    return _in_flight[-1]
-
-
-def _wait_for_gradients() -> None:
-    while _in_flight:
-        _in_flight.popleft().freshen()
-
-
-def _add_to_bucket(root: Value) -> None:
-    global _open_bucket
-    this_pass = autograd.backward_pass_id()
-    bucket = _open_bucket[1]() if _open_bucket and _open_bucket[0] == this_pass else None
-    if not bucket:
-        bucket = _Bucket()
-        _open_bucket = this_pass, weakref.ref(bucket)
-    if root.bucket is not None:
-        del root.bucket[root]
-    root.bucket = bucket
-    bucket[root] = None
+        root.may_reopen = True
+        queue.add_to_bucket(root)
 
 
 def reopen(gradient: Tensor, term: Tensor) -> bool:
@@ -113,13 +125,16 @@ def reopen(gradient: Tensor, term: Tensor) -> bool:
     if not (isinstance(gradient, ShardedTensor) and isinstance(term, ShardedTensor)):
         return False
     value, theirs = gradient._value, term._value.spec
-    if not (value.root or value).is_gradient or autograd.backward_pass_id() < 0:
+    root = value.root or value
+    is_held = root.terms is not None or root.mirrors is not None or root.spec.partial_axes
+    if is_held or not root.may_reopen or autograd.backward_pass_id() < 0:
         return False
     placements = tuple(
         its if own is REPLICATE and its.is_partial("sum") else own
-        for own, its in zip(value.spec.placements, theirs.placements, strict=True)
+        for own, its in zip(root.spec.placements, theirs.placements, strict=True)
     )
-    if placements == value.spec.placements or value.spec.partial_axes:
+    if placements == root.spec.placements:
         return False
-    gradient._value = moved(value, value.spec.with_placements(placements))
+    spec = root.spec.with_placements(placements)
+    root.hold(spec, root.moved_shard(spec, "adding to a gradient"))
     return True

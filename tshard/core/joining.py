@@ -5,33 +5,33 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard import events
-from tshard.comm import collectives
-from tshard.comm.mesh import Mesh, mesh_of
-from tshard.core import checking
-from tshard.core.conversions import join, packed
-from tshard.core.layouts import as_placements, make_spec
+from tshard.comm.agreement import CHECKS_EVERY_OP, gather_objects, require_same
+from tshard.comm.collectives import Channel
+from tshard.comm.mesh import Mesh, mesh_in, mesh_of
+from tshard.core.conversions import join
+from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor
 from tshard.core.value import Value
 from tshard.propagation.factors import LayoutError
-from tshard.propagation.placements import REPLICATE, Placement, Shard, describe
-from tshard.propagation.spec import Shape, Spec
+from tshard.propagation.placements import REPLICATE, Layout, Placement, Shard, describe
+from tshard.propagation.spec import Shape, Spec, packed
+
+_CAUSE = "checking from_local"
 
 
 def from_local(
     local: Tensor,
     device_mesh: DeviceMesh | None,
-    placements: Any,
+    placements: Placements,
     run_check: bool,
     shape: Sequence[int] | None,
     stride: Sequence[int] | None,
-    grad_placements: Any,
+    grad_placements: Placements,
 ) -> ShardedTensor:
     if isinstance(local, ShardedTensor) or not isinstance(local, Tensor):
         raise TypeError(f"from_local takes a plain tensor, not a {type(local).__name__}")
@@ -42,25 +42,30 @@ def from_local(
         local = local.to(mesh.device)
     here, shape = mesh.coordinate, None if shape is None else tuple(shape)
     stride = None if stride is None else tuple(stride)
-    if (run_check or checking.enabled) and here is not None:
+    if (run_check or CHECKS_EVERY_OP) and here is not None:
         shape = _checked_shape(local, mesh, placements, shape, may_be_uneven=run_check)
     spec, expected = _joined_spec(mesh, local.shape, placements, local.dtype, shape, stride)
-    if expected != local.shape and here is not None:
+    require_shard_shape(spec, expected, local)
+    tensor = join(local, spec, Value, grad_placements)
+    if run_check and here is not None and local.numel():
+        _copy_first_replica(tensor._value, mesh)
+    return tensor
+
+
+def require_shard_shape(spec: Spec, expected: Shape, local: Tensor) -> None:
+    here = mesh_in(spec).coordinate
+    if expected != tuple(local.shape) and here is not None:
         raise ValueError(
             f"from_local: the shard of {spec} at mesh coordinate {here} has shape "
             f"{list(expected)}, not {list(local.shape)}; split the whole as torch.chunk does"
         )
-    tensor = join(local, spec, grad_placements)
-    if run_check and here is not None and local.numel():
-        _copy_first_replica(tensor._value, mesh)
-    return tensor
 
 
 def _copy_first_replica(value: Value, mesh: Mesh) -> None:
     axes = tuple(axis for axis in mesh.axes if value.spec.placements[axis] is REPLICATE)
     if mesh.count(axes) > 1:
         value.local = local = value.local.clone()
-        collectives.broadcast(local.as_strided((local.numel(),), (1,)), 0, mesh, axes).wait()
+        Channel(mesh, axes, _CAUSE).broadcast(local.as_strided((local.numel(),), (1,)), 0)
 
 
 def even_whole(local_shape: Shape, placements: Sequence[Placement], mesh: Mesh) -> Shape:
@@ -76,7 +81,7 @@ def even_whole(local_shape: Shape, placements: Sequence[Placement], mesh: Mesh) 
 def _joined_spec(
     mesh: Mesh,
     local_shape: Shape,
-    placements: tuple[Placement, ...],
+    placements: Layout,
     dtype: torch.dtype,
     shape: Shape | None,
     strides: Shape | None,
@@ -93,15 +98,15 @@ def _joined_spec(
 def _checked_shape(
     local: Tensor,
     mesh: Mesh,
-    placements: tuple[Placement, ...],
+    placements: Layout,
     shape: Shape | None,
     may_be_uneven: bool,
 ) -> Shape:
     """Compare what all ranks passed, so that all raise or none does."""
-    events.cause = "checking from_local"
     call = f"{local.ndim}-D {local.dtype} shards as {describe(placements)} of shape {shape}"
-    calls, shapes = zip(*collectives.gather_objects((call, tuple(local.shape)), mesh), strict=True)
-    checking.require_same("from_local", calls, mesh, "pass the same on every rank")
+    call += " that require a gradient" if local.requires_grad else ""
+    calls, shapes = zip(*gather_objects((call, tuple(local.shape)), mesh, _CAUSE), strict=True)
+    require_same("from_local", calls, mesh, "pass the same on every rank")
     held = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
     if shape is None and may_be_uneven:
         layout = make_spec("from_local", mesh, (0,) * local.ndim, placements, local.dtype)

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from tshard.propagation.factors import LayoutError, reconcile
-from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
+from tshard.propagation.placements import REPLICATE, Layout, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec
 from tshard.propagation.topology import Topology
 
+Placements = Any  # As a user gives them: ours or torch's, in a sequence or alone, or None.
 
-def as_placements(placements: Any, mesh: Topology) -> tuple[Placement, ...]:
-    """Ours or torch's, in a sequence or alone. None replicates."""
+
+def as_placements(placements: Placements, mesh: Topology) -> Layout:
+    """None replicates."""
     if placements is None:
         return (REPLICATE,) * mesh.ndim
     if not isinstance(placements, (list, tuple)):
@@ -26,15 +28,14 @@ def as_placements(placements: Any, mesh: Topology) -> tuple[Placement, ...]:
     return tuple(placements)
 
 
-def _from_torch(placement: Any) -> Placement:
+def _from_torch(placement: object) -> Placement:
     from torch.distributed import tensor as theirs
 
-    kind = type(placement)
-    if kind is theirs.Shard:
+    if type(placement) is theirs.Shard:
         return Shard(placement.dim)
-    if kind is theirs.Replicate:
+    if type(placement) is theirs.Replicate:
         return REPLICATE
-    if kind is theirs.Partial:
+    if type(placement) is theirs.Partial:
         return Partial(placement.reduce_op)
     raise LayoutError(f"{placement!r} is not a placement; use Shard, Replicate or Partial")
 
@@ -44,7 +45,7 @@ def make_spec(
     what: str,
     mesh: Topology,
     shape: Shape,
-    placements: tuple[Placement, ...],
+    placements: Layout,
     dtype: torch.dtype,
     strides: Shape | None = None,
     is_parameter: bool = False,

@@ -6,7 +6,6 @@ They are wrapped at autograd's level, for all tensors. Plain ones behave as befo
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,25 +16,25 @@ from tshard.propagation.schemas import Op, composite_kernel
 aten = torch.ops.aten
 
 
-def _torchs_own(op: Op, *args: Any) -> Any:
+def _torchs_own(op: Op, *args: object) -> object:
     kernel = composite_kernel(op)
     assert kernel is not None
     return kernel(*args)
 
 
-def _split_at_tensor(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
+def _split_at_tensor(tensor: Tensor, indices: Tensor, dim: int = 0) -> object:
     whole = indices.full_tensor() if isinstance(indices, ShardedTensor) else indices
     return _torchs_own(aten.tensor_split.tensor_indices_or_sections, tensor, whole, dim)
 
 
-def _can_take_data(tensor: Tensor, other: Tensor) -> Any:
+def _can_take_data(tensor: Tensor, other: Tensor) -> object:
     """After `plain.data = sharded` the plain tensor would point at no memory."""
     if isinstance(other, ShardedTensor) and not isinstance(tensor, ShardedTensor):
         return False
     return _torchs_own(aten._has_compatible_shallow_copy_type.default, tensor, other)
 
 
-OVERRIDES: dict[Op, Callable[..., Any]] = {
+OVERRIDES: dict[Op, Callable[..., object]] = {
     aten.tensor_split.tensor_indices_or_sections: _split_at_tensor,
     aten._has_compatible_shallow_copy_type.default: _can_take_data,
 }

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from tshard._torch import dynamo, subclass
-from tshard.core import checking
+from tshard.comm.agreement import CHECKS_EVERY_OP
+from tshard.core import captures
 from tshard.core.dispatch import run
 from tshard.core.tensor import ShardedTensor
 from tshard.propagation.schemas import Op, schema_of
@@ -52,7 +53,12 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != count or subclass.is_intercepted() or checking.enabled:
+        if (
+            len(args) != count
+            or subclass.is_intercepted()
+            or CHECKS_EVERY_OP
+            or captures.state.current
+        ):
             return usual(*args, **kwargs)
         records = torch.is_grad_enabled()
         for item, allowed in zip(args, kinds):  # noqa: B905
@@ -63,18 +69,19 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
             if name not in options or type(item) not in (int, float):
                 return usual(*args, **kwargs)
         if not writes:
-            return run(op, args, kwargs, True)
+            return run(op, args, kwargs, None, True)
         if args[0].is_inference():  # Torch has rules of its own for these.
             return usual(*args, **kwargs)
         subclass.increment_version(args[:1])
-        return run(op, args, kwargs, True)
+        return run(op, args, kwargs, None, True)
 
     # All shortcuts share this code object, and Dynamo would reuse the first one's graph for them.
     dynamo.never_compile_alone(method)
     return method
 
 
-def install() -> None:
-    for op, names in _METHODS.items():
-        for name in names.split():
-            setattr(ShardedTensor, name, _shortcut(op, getattr(Tensor, name)))
+METHODS = {
+    name: _shortcut(op, getattr(Tensor, name))
+    for op, names in _METHODS.items()
+    for name in names.split()
+}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.autograd import Function
 
 from tshard._torch import c10d
+from tshard._torch.autograd import Context, Function
 from tshard.comm.mesh import mesh_of
 from tshard.core.conversions import gradient_for, to_local
 from tshard.core.joining import from_local
@@ -27,7 +27,8 @@ def to_dtensor(tensor: ShardedTensor) -> DTensor:
     """The same values as a torch DTensor. `groups` and `unit` become plain `Shard`."""
     if not isinstance(tensor, ShardedTensor):
         raise TypeError(f"to_dtensor takes a ShardedTensor, not a {type(tensor).__name__}")
-    return _ToDTensor.apply(tensor)  # type: ignore[no-any-return,no-untyped-call]
+    result: DTensor = _ToDTensor.apply(tensor)
+    return result
 
 
 def from_dtensor(tensor: DTensor) -> ShardedTensor:
@@ -36,12 +37,13 @@ def from_dtensor(tensor: DTensor) -> ShardedTensor:
 
     if not isinstance(tensor, DTensor):
         raise TypeError(f"from_dtensor takes a torch DTensor, not a {type(tensor).__name__}")
-    return _FromDTensor.apply(tensor)  # type: ignore[no-any-return,no-untyped-call]
+    result: ShardedTensor = _FromDTensor.apply(tensor)
+    return result
 
 
 class _ToDTensor(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor) -> DTensor:
+    def forward(ctx: Context, tensor: ShardedTensor) -> DTensor:
         from torch.distributed.tensor import DTensor
 
         spec = spec_of(tensor)
@@ -57,13 +59,13 @@ class _ToDTensor(Function):
         )
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Tensor:
+    def backward(ctx: Context, gradient: Any) -> Tensor:
         return from_dtensor(gradient) if hasattr(gradient, "placements") else gradient
 
 
 class _FromDTensor(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> ShardedTensor:
+    def forward(ctx: Context, tensor: DTensor) -> ShardedTensor:
         from torch.distributed import tensor as theirs
 
         mesh, shape = mesh_of(tensor.device_mesh), tuple(tensor.shape)
@@ -81,7 +83,7 @@ class _FromDTensor(Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Context, gradient: Tensor) -> Tensor:
         return to_dtensor(gradient_for(ctx.spec, gradient))
 
 

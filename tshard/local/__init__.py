@@ -1,6 +1,8 @@
-"""What a rank runs on its shards. For most ops that is the op itself."""
+"""What a rank runs on its shards. For most ops that is the op itself.
 
-from tshard.local import networks, random, shapes, statistics
-from tshard.local.site import Deferred, function_for
+Importing this registers the local forms, one file per family of ops.
+"""
 
-__all__ = ["Deferred", "function_for", "networks", "random", "shapes", "statistics"]
+from tshard.local import attention, networks, random, reductions, shapes, softmax, statistics
+
+__all__ = ["attention", "networks", "random", "reductions", "shapes", "softmax", "statistics"]

@@ -10,31 +10,34 @@ from torch import Tensor
 from tshard.kernels import backend, philox
 from tshard.local.site import Function, Site, local
 from tshard.propagation.spec import dense_strides, stride_order
-from tshard.propagation.steps import plan_step
-from tshard.transfer import LocalMove
+from tshard.transfer import sizes
 
 BY_INDEX: tuple[str, ...] = ("cuda",)  # Devices whose generator can jump to any element.
 
 
-@local("random_fill")
+@local("random_fill", any_size=True)
 def random_fill(site: Site) -> Function:
-    """A GPU generates just its shard. Torch's CPU generator cannot skip ahead, so it draws all."""
+    """A GPU generates just its shard. Torch's CPU generator cannot skip ahead, so it draws all.
+
+    So does a graph, of which the compiler computes only the part that is kept.
+    """
     call, spec = site.call, site.outputs[0]
-    narrowings = [LocalMove(plan_step(s.replicated(), s), site.here) for s in site.outputs]
     source, distribution = call.operands[0], _distribution(site)
+    shape = site.whole_shape(spec)
+    memory = sizes.dense_strides(shape, source) if site.is_traced else source.strides
 
     def draw_whole(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
         if shard.is_meta and distribution and kwargs.get("device") is None:
             # A dry run should hold what a GPU would.
             return site.op(shard if call.written else site.blank(spec, shard), *args, **kwargs)
-        whole = shard.new_empty_strided(source.shape, source.strides)
+        whole = shard.new_empty_strided(shape, memory)
         if call.schema.name != "native_dropout":
-            drawn = narrowings[0](site.op(whole, *args, **kwargs), borrow=bool(call.written))
+            drawn = site.narrowed(site.op(whole, *args, **kwargs), spec, borrow=bool(call.written))
             return shard.copy_(drawn) if call.written else drawn
         noise, kept = site.op(torch.ones_like(whole), *args, **kwargs)
-        return shard * narrowings[0](noise, borrow=True), narrowings[1](kept)
+        return shard * site.narrowed(noise, spec, True), site.narrowed(kept, site.outputs[1])
 
-    if site.mesh.device_type not in BY_INDEX or distribution is None:
+    if site.is_traced or site.mesh.device_type not in BY_INDEX or distribution is None:
         return draw_whole
     spans = [site.spans(spec, dim) for dim in range(spec.ndim)]
     strides = dense_strides(spec.shape, stride_order(spec.strides))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 from tshard.local.site import Function, Site, local
-from tshard.propagation.call import leaves
-from tshard.propagation.rules.networks import MEAN
-from tshard.propagation.rules.reductions import ELEMENTWISE_LOSSES, reduced_dims
 
 
-@local("_unsafe_view squeeze view")
+@local("_unsafe_view squeeze view", any_size=True)
 def view(site: Site) -> Function | None:
     """A shard may have dims of size 1 that the whole has not, so `squeeze` names its result."""
     if site.call.get("dtype") is not None or site.is_empty:
@@ -22,18 +18,18 @@ def view(site: Site) -> Function | None:
     return lambda shard, *_: shard.view(shape)
 
 
-@local("expand new_empty new_full new_ones new_zeros")
+@local("expand new_empty new_full new_ones new_zeros", any_size=True)
 def sized(site: Site) -> Function | None:
     return None if site.is_empty else site.with_arguments(size=site.shape(site.outputs[0]))
 
 
-@local("new_empty_strided")
+@local("new_empty_strided", any_size=True)
 def strided(site: Site) -> Function:
     spec = site.outputs[0]
-    return site.with_arguments(size=site.shape(spec), stride=spec.local_strides(site.here))
+    return site.with_arguments(size=site.shape(spec), stride=site.strides(spec))
 
 
-@local("diagonal_backward select_backward slice_backward unfold_backward")
+@local("diagonal_backward select_backward slice_backward unfold_backward", any_size=True)
 def input_sized(site: Site) -> Function | None:
     return None if site.is_empty else site.with_arguments(input_sizes=site.shape(site.outputs[0]))
 
@@ -52,22 +48,26 @@ def upsample_backward(site: Site) -> Function | None:
     return None if site.is_empty else site.with_arguments(input_size=site.shape(site.outputs[0]))
 
 
-@local("slice")
+@local("slice", any_size=True)
 def slice_(site: Site) -> Function | None:
     call, source = site.call, site.inputs[0]
     dim = call.dim % source.ndim
-    if not source.axes_of(dim) or site.is_empty:
-        return None
-    size, held = source.shape[dim], site.shape(source)[dim]
+    if not source.axes_of(dim):
+        return site.op
+    site.fix_sizes(dim)
+    size, held = source.shape[dim], source.local_shape(site.here)[dim]
     start = slice(call.start, call.end).indices(size)[0] * held // size
-    length = site.shape(site.outputs[0])[dim]
+    length = site.outputs[0].local_shape(site.here)[dim]
     return lambda shard, *_, **__: shard.narrow(dim, start, length)
 
 
-@local("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+@local("split split_with_sizes unsafe_split unsafe_split_with_sizes", any_size=True)
 def split(site: Site) -> Function:
-    dim = site.call.dim
-    sizes = [site.shape(spec)[dim] for spec in site.outputs]
+    dim = site.call.dim % site.inputs[0].ndim
+    if not site.inputs[0].axes_of(dim):
+        return site.op
+    site.fix_sizes(dim)
+    sizes = [spec.local_shape(site.here)[dim] for spec in site.outputs]
     return lambda shard, *_, **__: shard.split_with_sizes(sizes, dim)
 
 
@@ -101,46 +101,3 @@ def group_norm(site: Site) -> Function | None:
         return None
     call, (samples, channels, *_) = site.call, site.shape(site.input("input"))
     return site.with_arguments(N=samples, C=channels, group=call.group * channels // call.C)
-
-
-def _scaled_by_share(site: Site, share: float) -> Function | None:
-    """A shard's mean, weighted by its share of the elements, is its term of the whole mean."""
-    if share == 1 or site.is_empty:
-        return None
-    op = site.op
-    return lambda *args, **kwargs: op(*args, **kwargs).mul_(share)
-
-
-@local("mean")
-def mean(site: Site) -> Function | None:
-    source = site.inputs[0]
-    dims = [dim for dim in reduced_dims(site.call) if source.axes_of(dim)]
-    return _scaled_by_share(site, math.prod(site.shape(source)[d] / source.shape[d] for d in dims))
-
-
-@local(ELEMENTWISE_LOSSES)
-@local("binary_cross_entropy_backward huber_loss_backward mse_loss_backward")
-@local("smooth_l1_loss_backward soft_margin_loss_backward")
-def mean_loss(site: Site) -> Function | None:
-    source = site.input("self")
-    if site.call.reduction != MEAN or source.numel == 0:
-        return None
-    return _scaled_by_share(site, math.prod(site.shape(source)) / source.numel)
-
-
-@local("_foreach_max _foreach_norm _foreach_powsum")
-def each_reduced(site: Site) -> Function | None:
-    """Some of these refuse empty tensors."""
-    held = [spec.numel == 0 or 0 not in site.shape(spec) for spec in site.inputs]
-    if all(held):
-        return None
-
-    def run(shards: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-        kept = [shard for shard, is_held in zip(shards, held, strict=True) if is_held]
-        results = leaves(site.op(kept, *args, **kwargs) if kept else [], Tensor)
-        return [
-            next(results) if is_held else site.blank(spec, shards[0])
-            for spec, is_held in zip(site.outputs, held, strict=True)
-        ]
-
-    return run

@@ -4,37 +4,70 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tshard import events
 from tshard._torch import subclass
-from tshard.comm import collectives
-from tshard.comm.mesh import Mesh
+from tshard.comm.collectives import Channel
+from tshard.comm.mesh import Axes, Mesh
+from tshard.events import OpCause
 from tshard.kernels.boxes import Span
 from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.placements import Partial
 from tshard.propagation.propagate import Selection
+from tshard.propagation.registry import user_rules
 from tshard.propagation.rules.pointwise import is_pointwise, is_random_fill
 from tshard.propagation.spec import Coordinate, Shape, Spec
+from tshard.transfer.eager import narrowed
 
 Function = Callable[..., Any]  # Takes the op's own arguments, with shards for tensors.
 Builder = Callable[["Site"], Function | None]  # None: the op itself will do.
+Fuser = Callable[["Site", int], Function | None]
 
-_builders: dict[str, Builder] = {}
+
+class LocalForm(NamedTuple):
+    build: Builder
+    any_size: bool
 
 
-def local(names: str) -> Callable[[Builder], Builder]:
-    """Register what builds the shard-local form of some ops, once for each plan."""
+_forms: dict[str, LocalForm] = {}
+fusers: dict[str, Fuser] = {}
+
+
+def local(names: str, any_size: bool = False) -> Callable[[Builder], Builder]:
+    """Register what builds the shard-local form of some ops, once for each plan.
+
+    A compiled form holds only for the example's sizes, unless it is for `any_size`. Such a form
+    takes sizes from the site's methods alone, or else calls `Site.fix_sizes`.
+    """
 
     def register(builder: Builder) -> Builder:
-        _builders.update(dict.fromkeys(names.split(), builder))
+        _forms.update(dict.fromkeys(names.split(), LocalForm(builder, any_size)))
         return builder
 
     return register
+
+
+def fuses(names: str) -> Callable[[Fuser], Fuser]:
+    """Register a form that takes one operand, whose index it is given, as a `Deferred`."""
+
+    def register(fuser: Fuser) -> Fuser:
+        fusers.update(dict.fromkeys(names.split(), fuser))
+        return fuser
+
+    return register
+
+
+def form_of(call: Call) -> LocalForm | None:
+    own = user_rules.get(call.op)
+    if own and own.local:
+        function = own.local
+        return LocalForm(lambda site: partial(function, site.stack), any_size=True)
+    return _forms.get("random_fill" if is_random_fill(call.op) else call.schema.name)
 
 
 class Deferred(ABC):
@@ -51,6 +84,14 @@ class Deferred(ABC):
 
 
 class Site:
+    """A planned call as the rank at `here` sees it. Local forms ask it all that they need.
+
+    `inputs` and `outputs` are the specs in which the op reads its operands and leaves its results.
+    While torch traces, a subclass answers with symbolic sizes.
+    """
+
+    is_traced = False
+
     def __init__(self, call: Call, selection: Selection, mesh: Mesh, here: Coordinate) -> None:
         self.call, self.selection, self.mesh, self.here = call, selection, mesh, here
         self.inputs, self.outputs = selection.input_specs, selection.output_specs
@@ -60,6 +101,23 @@ class Site:
 
     def shape(self, spec: Spec) -> Shape:
         return spec.local_shape(self.here)
+
+    def strides(self, spec: Spec) -> Shape:
+        return spec.local_strides(self.here)
+
+    def whole_shape(self, spec: Spec) -> Shape:
+        return spec.shape
+
+    def fix_sizes(self, dim: int | None = None) -> None:
+        """Say that the form holds only for these integer arguments, and this size of `dim`."""
+
+    def share(self, spec: Spec, dims: Iterable[int]) -> float:
+        """This rank's part of some dims, which is the same at any size that a graph allows."""
+        held = spec.local_shape(self.here)
+        return math.prod(held[dim] / spec.shape[dim] for dim in dims if spec.axes_of(dim))
+
+    def narrowed(self, whole: Tensor, spec: Spec, borrow: bool = False) -> Tensor:
+        return narrowed(whole, spec, self.here, borrow)
 
     def spans(self, spec: Spec, dim: int) -> list[Span]:
         return [Span(*span) for span in spec.spans(dim % spec.ndim, self.here)]
@@ -73,7 +131,7 @@ class Site:
         return any(
             size == 0 and spec.axes_of(dim)
             for spec in (*self.strategy.input_specs, *self.strategy.output_specs)
-            for dim, size in enumerate(self.shape(spec))
+            for dim, size in enumerate(spec.local_shape(self.here))
         )
 
     def with_arguments(self, **changes: Any) -> Function:
@@ -90,21 +148,17 @@ class Site:
 
         return run
 
-    def stack(self, statistics: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
+    def stack(self, statistics: Tensor, axes: Axes | None = None) -> Tensor:
         """The statistics of all ranks that share these rows, or `axes`, along a new first dim."""
-        events.cause = self
-        return collectives.stack_of(statistics, self.mesh, axes or self.exchange_axes)
+        cause = OpCause(self.call, self.selection, exchanges_statistics=True)
+        return Channel(self.mesh, axes or self.exchange_axes, cause).stack(statistics)
 
-    def blank(self, spec: Spec, like: Tensor, device: Any = None) -> Tensor:
+    def blank(self, spec: Spec, like: Tensor, device: torch.device | None = None) -> Tensor:
         """What an empty shard contributes to a result: nothing, or a reduction's identity."""
-        shard = like.new_empty_strided(
-            self.shape(spec), spec.local_strides(self.here), dtype=spec.dtype, device=device
-        )
-        return shard.fill_(self.filler(spec))
-
-    def filler(self, spec: Spec) -> float:
         kinds = [p.reduce_op for p in spec.placements if isinstance(p, Partial)]
-        return identity(kinds[0], spec.dtype) if kinds else 0
+        shape, strides = self.shape(spec), self.strides(spec)
+        shard = like.new_empty_strided(shape, strides, dtype=spec.shard_dtype, device=device)
+        return shard.fill_(identity(kinds[0], spec.dtype) if kinds else 0)
 
     def skip(self, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the op on an empty shard, which many kernels refuse."""
@@ -139,14 +193,10 @@ def function_for(call: Call, selection: Selection | None) -> Function:
     return function_at(Site(call, selection, mesh, mesh.coordinate))
 
 
-def has_local_form(call: Call) -> bool:
-    return call.schema.name in _builders
-
-
 def function_at(site: Site) -> Function:
     call = site.call
-    builder = _builders.get("random_fill" if is_random_fill(call.op) else call.schema.name)
-    function = builder and builder(site)
+    form = form_of(call)
+    function = form and form.build(site)
     if function:
         return function
     # These take empty shards, and so can check their scalars on every rank, or add their bias.

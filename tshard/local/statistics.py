@@ -14,45 +14,12 @@ from tshard.local.site import Function, Site, local
 from tshard.propagation.rules.reductions import reduced_dims
 
 
-@local("_log_softmax _safe_softmax _softmax")
-def softmax_forward(site: Site) -> Function | None:
-    if not site.exchange_axes:
-        return None
-    name, dim, dtype = site.call.schema.name, site.call.dim, site.outputs[0].dtype
-    dim %= site.inputs[0].ndim
-
-    def run(shard: Tensor, *_: Any, **__: Any) -> Tensor:
-        if name == "_safe_softmax":
-            shard = shard.to(dtype)
-        gathered = site.stack(softmax.row_stats(shard, dim))
-        result = softmax.finish(shard, dim, gathered, name == "_log_softmax", dtype)
-        if name == "_safe_softmax":  # A row that is all masked gives zeros.
-            result.masked_fill_(softmax.logsumexp(gathered) == -math.inf, 0)
-        return result
-
-    return run
-
-
-@local("_log_softmax_backward_data _softmax_backward_data")
-def softmax_backward(site: Site) -> Function | None:
-    if not site.exchange_axes:
-        return None
-    log, dtype = site.call.schema.name.startswith("_log"), site.outputs[0].dtype
-    dim = site.call.dim % site.inputs[0].ndim
-
-    def run(gradient: Tensor, output: Tensor, *_: Any) -> Tensor:
-        sums = site.stack(softmax.backward_stats(gradient, output, dim, log)).sum(0)
-        return softmax.backward(gradient, output, dim, sums, log, dtype)
-
-    return run
-
-
 def _as_result(site: Site, rows: Tensor, index: int = 0) -> Tensor:
     spec = site.outputs[index]
     return rows.reshape(site.shape(spec)).to(spec.dtype, copy=True)
 
 
-@local("logsumexp")
+@local("logsumexp", any_size=True)
 def logsumexp(site: Site) -> Function | None:
     if not site.exchange_axes:
         return None
@@ -120,7 +87,7 @@ def _lengths_along(site: Site, dim: int) -> list[int]:
     return [spec.local_shape(peer)[dim] for peer in peers]
 
 
-@local("argmax argmin max min")
+@local("argmax argmin max min", any_size=True)
 def extreme(site: Site) -> Function | None:
     if not site.exchange_axes:
         return None

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tshard import events
 from tshard.comm.mesh import Mesh
 from tshard.core.tensor import ShardedTensor
+from tshard.parallel.pins import as_pin
 from tshard.planning.naming import replace_inputs, replace_leaves
-from tshard.planning.plan import Entry, Plan, describe_tensor
+from tshard.planning.records import Entry, PlanRecord, describe_tensor
 
 
-def check_fit(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+def check_fit(plan: PlanRecord, model: nn.Module, mesh: Mesh) -> None:
     if plan.mesh_shape != mesh.shape:
         raise ValueError(f"this plan is for a mesh of shape {plan.mesh_shape}, not for a {mesh}")
     parameters = dict(model.named_parameters())
@@ -32,18 +32,19 @@ def check_fit(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
             )
 
 
-def pin_ends(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+def pin_ends(plan: PlanRecord, model: nn.Module, mesh: Mesh) -> None:
     """Lay out the model's own inputs and outputs as planned, whichever of them a call has."""
     inputs = {n: entry for n, entry in plan.inputs.items() if entry.on(mesh).shard_axes}
     if inputs:
-        model.register_forward_pre_hook(partial(_pin_inputs, mesh, inputs), with_kwargs=True)
+        hook = as_pin(partial(_pin_inputs, mesh, inputs))
+        model.register_forward_pre_hook(hook, with_kwargs=True)
     if plan.outputs:
-        model.register_forward_hook(partial(_pin_outputs, mesh, plan.outputs))
+        model.register_forward_hook(as_pin(partial(_pin_outputs, mesh, plan.outputs)))
 
 
 def _pin(mesh: Mesh, entries: Mapping[str, Entry], name: str, tensor: Tensor) -> Tensor:
     entry = entries.get(name)
-    if entry is None or tensor.ndim != len(entry.shape) or events.is_capturing:
+    if entry is None or tensor.ndim != len(entry.shape):
         return tensor
     if not isinstance(tensor, ShardedTensor):
         tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tshard import events
+from tshard._torch import dynamo, state_dicts
 from tshard._torch.subclass import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
+from tshard.parallel.pins import is_pin
+from tshard.planning.frozen import FrozenState
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves
-from tshard.propagation.graph.graph import Graph, Node, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Output, Role
 from tshard.propagation.graph.sharing import build_graph
 from tshard.propagation.graph.tape import Cell, Tape
 from tshard.propagation.meta import meta_kernel
@@ -33,10 +35,13 @@ class NotCapturable(ValueError):
 class Capture(NamedTuple):
     graph: Graph
     constants: dict[Node, Tensor]
-    submodule_inputs: dict[Value, list[str]]  # The submodules that take it as their first tensor.
+    submodule_inputs: dict[Output, list[str]]  # The submodules that take it as their first tensor.
     differentiable: frozenset[str]  # Of the outputs.
     loss: str | None  # The name of the output that backward starts from; None if from all.
     rebuild: Callable[[Mapping[str, Tensor]], Any]  # From the tensors to what the model returns.
+    saved_outputs: frozenset[str]  # Backward reads these, so they must not be written.
+    repeats: dict[Node, Node]  # Random ops that a checkpoint runs again, and their first runs.
+    changes_state: bool = False  # Forward changes Python state, which no graph can do.
 
 
 def capture(
@@ -45,8 +50,35 @@ def capture(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     device: torch.device,
+    records_gradients: bool = True,
 ) -> Capture:
-    """The step that `model(*args, **kwargs)` and its backward make. It touches no data."""
+    """The step that `model(*args, **kwargs)` and its backward make.
+
+    It touches no data, and leaves the model as it was.
+    """
+    untouched = FrozenState(model)
+    try:
+        with torch.inference_mode(False), torch.random.fork_rng([]):
+            for hooks in (
+                h for module in model.modules() for h in state_dicts.forward_hooks(module)
+            ):
+                for key in [key for key, hook in hooks.items() if is_pin(hook)]:
+                    del hooks[key]
+            unpinned = FrozenState(model)
+            with torch.set_grad_enabled(records_gradients):
+                captured = _capture(model, mesh, args, kwargs, device)
+            return captured._replace(changes_state=unpinned.restore())
+    finally:
+        untouched.restore()
+
+
+def _capture(
+    model: nn.Module,
+    mesh: Topology,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    device: torch.device,
+) -> Capture:
     recorder, fakes = _Recorder(mesh, device), FakeTensorMode(allow_non_fake_inputs=True)
 
     def stand_in(tensor: Tensor, role: Role, name: str) -> Tensor:
@@ -67,17 +99,14 @@ def capture(
     call = replace_inputs(
         model, args, kwargs, lambda name, tensor: stand_in(tensor, Role.INPUT, name)
     )
-    events.is_capturing = True
     try:
-        with torch.enable_grad(), fakes, recorder:
+        with fakes, recorder:
             captured: Capture = torch.func.functional_call(_Step(model, recorder), state, call)
     except DEPENDS_ON_DATA as error:
         raise NotCapturable(
             f"{type(model).__name__} cannot be planned: {error.func} makes its ops or shapes "
             "depend on data. Give shard_module the placements instead, which needs no graph"
         ) from error
-    finally:
-        events.is_capturing = False
     return captured
 
 
@@ -105,6 +134,7 @@ class _Step(nn.Module):
                 raise ValueError(f"a plan cannot follow the assignment to {name}; use copy_()")
         recorder.note_updates()
         backward_start = len(tape.nodes)
+        recorder.storages_read.clear()
 
         loss = _find_loss(outputs)
         roots = {n: out for n, out in outputs.items() if out.requires_grad and loss in (n, None)}
@@ -128,7 +158,12 @@ class _Step(nn.Module):
         graph = build_graph(recorder.mesh, tape.nodes[:backward_start], tape.nodes[backward_start:])
         constants = {node: recorder.sources[node] for node in graph.with_role(Role.CONSTANT)}
         differentiable = frozenset(name for name, out in outputs.items() if out.requires_grad)
-        return Capture(graph, constants, recorder.takers(), differentiable, loss, rebuild)
+        read = recorder.storages_read
+        saved = frozenset(
+            name for name, out in outputs.items() if id(out.untyped_storage()) in read
+        )
+        found = graph, constants, recorder.takers(), differentiable, loss, rebuild, saved
+        return Capture(*found, recorder.repeats)
 
 
 def _find_loss(outputs: Mapping[str, Tensor]) -> str | None:
@@ -144,7 +179,10 @@ class _Recorder(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh, self.device, self.tape = mesh, device, Tape()
         self.sources: dict[Node, Tensor] = {}
-        self.calls: dict[str, list[Value]] = {}  # The first tensor of each call of a submodule.
+        self.calls: dict[str, list[Output]] = {}  # The first tensor of each call of a submodule.
+        self.storages_read: dict[int, object] = {}  # By id.
+        self.repeats: dict[Node, Node] = {}
+        self._draws: dict[int, Node] = {}  # By the state of the generator before each.
         self._cells: dict[int, tuple[Tensor, Cell]] = {}  # Holds the tensor, to keep its id taken.
 
     def spec(self, tensor: Tensor) -> Spec:
@@ -165,9 +203,9 @@ class _Recorder(DispatchMode):
         if first is not None:
             self.calls.setdefault(name, []).append(self.tape.read(self.cell(first)))
 
-    def takers(self) -> dict[Value, list[str]]:
+    def takers(self) -> dict[Output, list[str]]:
         """Leaves out submodules that run twice, and those inside another that takes the same."""
-        takers: dict[Value, list[str]] = {}
+        takers: dict[Output, list[str]] = {}
         for name, (value, *again) in self.calls.items():
             if not again and not any(
                 name.startswith(f"{outer}.") for outer in takers.get(value, ())
@@ -213,9 +251,24 @@ class _Recorder(DispatchMode):
         result = meta_kernel(op)(*args, **kwargs)
         tensors = list(leaves(result, Tensor))
         if tensors or schema_of(op).written:
+            first_new = len(self.tape.nodes)
             made = self.tape.record(
                 op, cell_args, cell_kwargs, map_leaves(self.spec, result, Tensor)
             )
             for tensor, cell in zip(tensors, made, strict=False):
                 self.bind(tensor, cell)
+            if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
+                self._note_draw(
+                    next(n for n in self.tape.nodes[first_new:] if n.operation.op is op)
+                )
+        if not schema_of(op).is_view:
+            storages = [tensor.untyped_storage() for tensor in leaves((args, kwargs), Tensor)]
+            self.storages_read.update((id(storage), storage) for storage in storages)
         return result
+
+    def _note_draw(self, node: Node) -> None:
+        """Each draw moves the CPU's generator, so one that was reset shows in the next."""
+        with dynamo.untraced():
+            state = int(torch.randint(2**62, (), device="cpu"))
+        if self._draws.setdefault(state, node) is not node:
+            self.repeats[node] = self._draws[state]

@@ -12,13 +12,13 @@ from torch import nn
 
 from tshard.comm.mesh import Mesh
 from tshard.planning.capture import NotCapturable, capture
-from tshard.planning.making import TIME_LIMIT, on_first_rank, solve
-from tshard.planning.plan import Layout, Plan
 from tshard.planning.progress import progress
+from tshard.planning.records import PlanRecord
+from tshard.planning.solving import TIME_LIMIT, on_first_rank, solve
 from tshard.propagation.graph.graph import Role
 from tshard.propagation.graph.search import MemoryBudgetError
 from tshard.propagation.graph.solver import require_scipy
-from tshard.propagation.placements import REPLICATE, Shard
+from tshard.propagation.placements import REPLICATE, Layout, Shard
 
 _SHORT_SEQUENCE = 16
 _SAVING = 0.99  # Of the memory that sharding the other matrices would save.
@@ -72,7 +72,7 @@ def default_layouts(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
         return {name: (Shard(0),) * mesh.ndim for name, p in model.named_parameters() if p.ndim > 1}
 
 
-def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Plan:
+def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> PlanRecord:
     with progress("capturing the model") as report:
         try:
             captured = capture(model, mesh, (), inputs, mesh.device)

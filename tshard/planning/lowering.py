@@ -2,50 +2,53 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard import events
-from tshard.comm import collectives
-from tshard.comm.mesh import Mesh, mesh_of
-from tshard.core import checking
-from tshard.core.conversions import fit, moved, packed
-from tshard.core.tensor import ShardedTensor, wrap
+from tshard._torch.autograd import Context, Function
+from tshard.comm.agreement import gather_objects, require_same
+from tshard.comm.mesh import Mesh, mesh_in, mesh_of
+from tshard.core.conversions import moved
+from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
-from tshard.modules import shard_module
+from tshard.parallel.placing import place_parameters, resolve_plan
 from tshard.planning.applying import check_fit
 from tshard.planning.capture import Capture, capture
-from tshard.planning.making import TIME_LIMIT, on_first_rank, solve, summarise
+from tshard.planning.frozen import FrozenState
 from tshard.planning.naming import PLAIN, name_inputs
-from tshard.planning.plan import COMPLETED, Plan, describe_tensor
-from tshard.planning.program import Program, Registers
+from tshard.planning.program import Program, Registers, with_same_masks
 from tshard.planning.progress import progress
-from tshard.propagation.graph import graph as graphs
+from tshard.planning.records import COMPLETED, PlanRecord, describe_tensor
+from tshard.planning.solving import TIME_LIMIT, on_first_rank, solve, summarise
 from tshard.propagation.graph.encoding import decode, fingerprint
-from tshard.propagation.graph.graph import Node, Role
+from tshard.propagation.graph.graph import Node, Output, Role
 from tshard.propagation.graph.prediction import traffic
-from tshard.propagation.spec import Spec
-from tshard.transfer import move
+from tshard.propagation.spec import Spec, packed
+from tshard.transfer.eager import fit, narrowed
 
 _MOST_VARIANTS = 8
+_MOST_IMPURE_CALLS = 3  # Fewer may just be filling caches.
 
 
 class LoweredModel(nn.Module):
     """Call it as the model, which is `module`. It returns ShardedTensors.
 
     The first call captures the model. So does the first after a change of training mode,
-    autocast, `requires_grad` or a plain argument; if the ops then differ from the plan's, their
-    strategies are found anew for the same layouts. `plan` is the plan of the latest call, and
-    `bytes_sent` what this rank sends in one forward and backward of it.
+    autocast, `requires_grad`, a plain argument or Python state; if the ops then differ from the
+    plan's, their strategies are found anew for the same layouts. A call that itself changes Python
+    state runs the model as it is. `plan` is the plan of the latest call, and `bytes_sent` what this
+    rank sends in one forward and backward of it.
     """
 
-    def __init__(self, plan: Plan, model: nn.Module, device_mesh: DeviceMesh | None) -> None:
+    def __init__(self, plan: PlanRecord, model: nn.Module, device_mesh: DeviceMesh | None) -> None:
         super().__init__()
         sharded = (p.device_mesh for p in model.parameters() if isinstance(p, ShardedTensor))
         device_mesh = device_mesh or plan.device_mesh or next(sharded, None)
@@ -56,10 +59,11 @@ class LoweredModel(nn.Module):
             raise ValueError(f"this rank is outside the {mesh}, so it cannot run a plan on it")
         check_fit(plan, model, mesh)
         if not all(_lies(p, mesh, plan[name]) for name, p in model.named_parameters()):
-            shard_module(model, device_mesh, dict(plan))
+            place_parameters(model, mesh, resolve_plan(model, mesh, dict(plan)), 0)
         self.module, self.plan, self._given = model, plan, plan
         self.bytes_sent: int | None = None
-        self._variants: dict[Any, _Variant] = {}
+        self._variants: list[tuple[object, FrozenState, _Variant]] = []
+        self._impure_calls = 0  # In a row.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = name_inputs(self.module, args, kwargs)
@@ -68,22 +72,20 @@ class LoweredModel(nn.Module):
         device_type = self._mesh.device_type
         key = (
             torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
-            tuple([module.training for module in self.module.modules()]),
+            torch.get_default_dtype(),
             tuple([(t.requires_grad, t.dtype, t.shape) for t in state.values()]),
             frozenset(
                 (name, item.requires_grad if isinstance(item, Tensor) else repr(item))
                 for name, item in inputs.items()
             ),
         )
-        if key not in self._variants:
-            if len(self._variants) >= _MOST_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-            self._variants[key] = self._lower(args, kwargs)
-        variant = self._variants[key]
+        variant = self._variant_for(key, args, kwargs)
+        if variant is None:
+            return self.module(*args, **kwargs)
         self.plan, self.bytes_sent = variant.plan, variant.bytes_sent
         named, constants = state | inputs, variant.captured.constants
         sources = [constants[n] if n in constants else named[n.name] for n in variant.sources]
-        outputs = _Step.apply(variant, *sources)  # type: ignore[no-untyped-call]
+        outputs = _Step.apply(variant, *sources)
         return variant.captured.rebuild(
             {node.name: output for node, output in zip(variant.outputs, outputs, strict=True)}
         )
@@ -107,29 +109,60 @@ class LoweredModel(nn.Module):
                     f"{type(item).__name__}; call the model itself"
                 )
 
-    def _lower(self, args: Any, kwargs: Any) -> _Variant:
+    def _variant_for(self, key: object, args: Any, kwargs: Any) -> _Variant | None:
+        """None if the model must run as it is."""
+        for known, frozen, variant in self._variants:
+            if known == (key, _grad_mode(frozen)) and frozen.holds():
+                return variant
+        if self._impure_calls >= _MOST_IMPURE_CALLS:
+            return None
+        check_fit(self._given, self.module, self._mesh)
+        frozen = FrozenState(self.module)
+        records = _grad_mode(frozen) is not False
+        captured = capture(self.module, self._mesh, args, kwargs, self._mesh.device, records)
+        self._impure_calls = self._impure_calls + 1 if captured.changes_state else 0
+        if self._impure_calls == _MOST_IMPURE_CALLS:
+            warnings.warn(
+                f"{type(self.module).__name__}.forward changes Python state in each call, which a "
+                "plan cannot do, so it runs without one; keep such state in buffers",
+                stacklevel=events.user_frame()[1],
+            )
+        if captured.changes_state:
+            return None
+        variant = self._lower(captured)
+        self._variants = [((key, _grad_mode(frozen)), frozen, variant), *self._variants]
+        del self._variants[_MOST_VARIANTS:]
+        return variant
+
+    def _lower(self, captured: Capture) -> _Variant:
         mesh, plan = self._mesh, self._given
         assert mesh.coordinate is not None
-        check_fit(plan, self.module, mesh)
-        captured = capture(self.module, mesh, args, kwargs, mesh.device)
         graph = captured.graph
-        events.cause = "lowering a plan"
         chosen = zlib.crc32(plan.solution.strategies.encode()) if plan.solution else 0
-        everyone = collectives.gather_objects(f"graph {fingerprint(graph)}, plan {chosen:x}", mesh)
-        checking.require_same("plan.lower", everyone, mesh, "give all the same model and plan")
+        everyone = gather_objects(
+            f"graph {fingerprint(graph)}, plan {chosen:x}", mesh, "plan.lower"
+        )
+        require_same("plan.lower", everyone, mesh, "give all the same model and plan")
         if plan.solution is None or plan.solution.graph != fingerprint(graph):
-            plan = on_first_rank(mesh, lambda: _solve_again(self._given, captured))
+            solved = on_first_rank(mesh, lambda: _solve_again(self._given, captured))
+            plan = replace(plan, **vars(solved))
         assert plan.solution is not None
         strategies = decode(graph, plan.solution.strategies)
+        strategies = with_same_masks(graph, strategies, captured.repeats)
         solution = summarise(captured, strategies, plan.status, plan.optimizer_states)
         return _Variant(
             captured,
-            Program(graph, strategies),
+            Program(graph, strategies, captured.repeats),
             replace(plan, solution=solution),
             sum(each.bytes_sent for each in traffic(graph, strategies, mesh.coordinate)),
             graph.with_role(Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.INPUT),
             *map(graph.with_role, (Role.OUTPUT, Role.UPDATE, Role.SEED, Role.GRADIENT)),
         )
+
+
+def _grad_mode(frozen: FrozenState) -> bool | None:
+    """Whether gradients are recorded, if the user's code asks. Else one graph serves both."""
+    return torch.is_grad_enabled() if "is_grad_enabled" in frozen.names else None
 
 
 def _lies(tensor: Tensor, mesh: Mesh, placements: Any) -> bool:
@@ -138,7 +171,7 @@ def _lies(tensor: Tensor, mesh: Mesh, placements: Any) -> bool:
     return tensor._value.spec.mesh is mesh and tensor.placements == placements
 
 
-def _solve_again(plan: Plan, captured: Capture) -> Plan:
+def _solve_again(plan: PlanRecord, captured: Capture) -> PlanRecord:
     entries = {**plan.parameters, **plan.inputs, **plan.outputs}
     layouts = {name: entry.placements for name, entry in entries.items()}
     limit = None if plan.status == COMPLETED else TIME_LIMIT
@@ -149,7 +182,7 @@ def _solve_again(plan: Plan, captured: Capture) -> Plan:
 class _Variant(NamedTuple):
     captured: Capture
     program: Program
-    plan: Plan
+    plan: PlanRecord
     bytes_sent: int
     sources: list[Node]
     outputs: list[Node]
@@ -158,11 +191,11 @@ class _Variant(NamedTuple):
     gradients: list[Node]
 
     def put(self, registers: Registers, node: Node, tensor: Tensor) -> None:
-        value = graphs.Value(node)
+        value = Output(node)
         registers[self.program.register[value]] = _shard_of(tensor, self.program.spec(value))
 
     def take(self, registers: Registers, node: Node) -> Value:
-        value = graphs.Value(node)
+        value = Output(node)
         index, spec = self.program.register[value], packed(self.program.spec(value))
         shard, registers[index] = registers[index], None
         return Value(spec, fit(shard, spec))
@@ -170,16 +203,18 @@ class _Variant(NamedTuple):
 
 def _shard_of(tensor: Tensor, spec: Spec) -> Tensor:
     if isinstance(tensor, ShardedTensor):
-        return fit(moved(tensor._value, spec).local, spec)
+        return fit(moved(value_of(tensor), spec).local, spec)
     whole = tensor.detach()
-    return fit(whole if spec.is_replicated else move(whole, spec.replicated(), spec), spec)
+    here = mesh_in(spec).coordinate
+    assert here is not None
+    return fit(whole if spec.is_replicated else narrowed(whole, spec, here), spec)
 
 
 class _Step(Function):
     @staticmethod
-    def forward(ctx: Any, variant: _Variant, *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Context, variant: _Variant, *sources: Tensor) -> tuple[Tensor, ...]:
         program = variant.program
-        registers: Registers = [None] * len(program.register)
+        registers: Registers = [None] * program.size
         tensors = dict(zip(variant.sources, sources, strict=True))
         updated = {node.like: node for node in variant.updates}
         for node, tensor in tensors.items():
@@ -195,7 +230,10 @@ class _Step(Function):
         ctx.variant, ctx.registers = variant, registers
         ctx.is_plain = [not isinstance(tensor, ShardedTensor) for tensor in sources]
         # Saved only so that torch notices a write to one of them before backward.
-        ctx.save_for_backward(*[t for node, t in tensors.items() if node.role is not Role.BUFFER])
+        ctx.save_for_backward(
+            *[t for node, t in tensors.items() if node.role is not Role.BUFFER],
+            *[t for node, t in outputs.items() if node.name in variant.captured.saved_outputs],
+        )
         ctx.set_materialize_grads(False)
         differentiable = variant.captured.differentiable
         ctx.mark_non_differentiable(
@@ -205,26 +243,27 @@ class _Step(Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         variant, registers, ctx.registers = ctx.variant, ctx.registers, None
         if registers is None:
             raise RuntimeError("a lowered model frees its activations in backward; call it again")
         _ = ctx.saved_tensors
         program, given = variant.program, dict(zip(variant.outputs, gradients, strict=True))
-        for seed in variant.seeds:
-            gradient, spec = given.pop(seed.like), seed.operation.results[0]
-            if gradient is None:
-                gradient = torch.zeros(spec.shape, dtype=spec.dtype, device=spec.mesh.device)
-            variant.put(registers, seed, gradient)
+        seeds = {seed: given.pop(seed.like) for seed in variant.seeds}
+        instructions, skipped = program.backward(frozenset(s for s in seeds if seeds[s] is None))
+        for seed, gradient in seeds.items():
+            if gradient is not None:
+                variant.put(registers, seed, gradient)
         if others := [node.name for node, gradient in given.items() if gradient is not None]:
             raise RuntimeError(
                 f"this plan's backward starts from {variant.captured.loss} alone, but {others} got "
                 "a gradient too; compute the whole loss inside the model"
             )
         with torch.autocast(program.graph.mesh.device_type, enabled=False):
-            for instruction in program.backward:
+            for instruction in instructions:
                 instruction(registers)
-        found = {node.like: wrap(variant.take(registers, node)) for node in variant.gradients}
+        reached = [node for node in variant.gradients if node not in skipped]
+        found = {node.like: wrap(variant.take(registers, node)) for node in reached}
         results = [found.get(node) for node in variant.sources]
         return None, *[
             result.full_tensor() if is_plain and result is not None else result

@@ -1,145 +1,46 @@
-"""A plan: the layouts that people read and edit, and the solution that was found for them."""
+"""A whole model's plan, as users hold it."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.propagation.graph.prediction import Traffic
-from tshard.propagation.placements import Placement
-from tshard.propagation.spec import Spec
-from tshard.propagation.topology import Topology
+from tshard.display import pages
+from tshard.planning import plan_page
+from tshard.planning.lowering import LoweredModel
+from tshard.planning.plan_file import read_plan, write_plan
+from tshard.planning.records import Entry, PlanRecord, Solution
+from tshard.planning.table import tabulate
 
-if TYPE_CHECKING:
-    import torch
-
-    from tshard.planning.lowering import LoweredModel
-
-Layout = tuple[Placement, ...]
-COMPLETED = "completed from annotations"
+__all__ = ["Entry", "Plan", "Solution"]  # Pickled plans look for all three here.
 
 
-class Entry(NamedTuple):
-    """A tensor and its layout."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    placements: Layout
-
-    @classmethod
-    def of(cls, spec: Spec) -> Entry:
-        return cls(spec.dtype, spec.shape, spec.placements)
-
-    def on(self, mesh: Topology) -> Spec:
-        return Spec(mesh, self.shape, self.placements, self.dtype)
-
-
-def describe_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
-
-
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """Sorts layer 9 before layer 10."""
-    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]
-
-
-class Solution(NamedTuple):
-    """A strategy for every op of one captured graph, and what a training step will then cost."""
-
-    status: str
-    step_time: float
-    peak_memory: int
-    collectives: tuple[Traffic, ...]
-    notes: tuple[str, ...]
-    graph: str  # Its fingerprint.
-    strategies: str
-
-
-@dataclass(frozen=True, repr=False)
-class Plan(Mapping[str, Layout]):
+class Plan(PlanRecord):
     """Maps each parameter's name to its placements. Make one with `make_plan` or `Plan.load`.
 
     Predictions are for one training step of the lowered model, on the first rank, which holds the
     largest shards. They are None if the plan's file was edited.
     """
 
-    mesh_shape: tuple[int, ...]
-    parameters: Mapping[str, Entry]
-    inputs: Mapping[str, Entry]
-    outputs: Mapping[str, Entry]  # Only those that were fixed.
-    submodule_inputs: Mapping[str, Layout]  # What keeps an eager model to the plan.
-    memory_budget: int | None
-    optimizer_states: int
-    solution: Solution | None
-    device_mesh: DeviceMesh | None = field(default=None, compare=False)
-
-    def __getitem__(self, name: str) -> Layout:
-        return self.parameters[name].placements
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parameters)
-
-    def __len__(self) -> int:
-        return len(self.parameters)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"device_mesh": None}  # It is of no use outside its ranks.
+    @staticmethod
+    def of(record: PlanRecord) -> Plan:
+        return Plan(**vars(record))
 
     def __repr__(self) -> str:
-        from tshard.planning.table import tabulate
-
         return tabulate(self)
 
-    @property
-    def status(self) -> str:
-        """How the plan was found, and whether a time limit cut the search short."""
-        return self.solution.status if self.solution else "edited"
-
-    @property
-    def step_time(self) -> float | None:
-        """Seconds for forward and backward."""
-        return self.solution.step_time if self.solution else None
-
-    @property
-    def peak_memory(self) -> int | None:
-        return self.solution.peak_memory if self.solution else None
-
-    @property
-    def collectives(self) -> tuple[Traffic, ...] | None:
-        return self.solution.collectives if self.solution else None
-
-    @property
-    def bytes_sent(self) -> int | None:
-        return sum(each.bytes_sent for each in self.solution.collectives) if self.solution else None
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """The ops that fall back to replicated tensors, and why."""
-        return self.solution.notes if self.solution else ()
-
     def save(self, path: str | os.PathLike[str]) -> None:
-        from tshard.planning.plan_file import write_plan
-
         write_plan(self, path)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, with a picture of each layout."""
-        from tshard.display import pages
-        from tshard.planning import plan_page
-
         pages.save(path, "tshard plan", plan_page.plan_body(self))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
-        from tshard.planning.plan_file import read_plan
-
-        return read_plan(path)
+        return Plan.of(read_plan(path))
 
     def lower(self, model: nn.Module, mesh: DeviceMesh | None = None) -> LoweredModel:
         """Shard the model in place, and return a module that runs it without per-op dispatch.
@@ -147,6 +48,4 @@ class Plan(Mapping[str, Layout]):
         Make the optimizer afterwards. `mesh` defaults to the one that the plan was made on, or
         that the model is already sharded on.
         """
-        from tshard.planning.lowering import LoweredModel
-
         return LoweredModel(self, model, mesh)

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from tshard.core.layouts import make_spec
-from tshard.planning.plan import Entry, Layout, Plan, Solution, describe_tensor
+from tshard.planning.records import Entry, PlanRecord, Solution, describe_tensor
 from tshard.propagation.documents import read_document, write_document
 from tshard.propagation.graph.prediction import Traffic
-from tshard.propagation.placements import Partial, Placement, Replicate, Shard, describe
+from tshard.propagation.placements import Layout, Partial, Placement, Replicate, Shard, describe
 from tshard.propagation.topology import Topology
 
 FORMAT, VERSION = "tshard-plan", 1
@@ -39,7 +39,7 @@ _SOLUTION_TYPES = {
 }
 
 
-def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
+def write_plan(plan: PlanRecord, path: str | os.PathLike[str]) -> None:
     body = _settings(plan)
     body["submodule_inputs"] = {name: describe(p) for name, p in plan.submodule_inputs.items()}
     if plan.solution is not None:
@@ -49,7 +49,7 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
     write_document(path, FORMAT, VERSION, body)
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def _settings(plan: PlanRecord) -> dict[str, Any]:
     """All that the solution depends on."""
     tensors = {
         section: {
@@ -62,11 +62,11 @@ def _settings(plan: Plan) -> dict[str, Any]:
     return {"mesh": list(plan.mesh_shape), **limits, **tensors}
 
 
-def _digest(plan: Plan) -> str:
+def _digest(plan: PlanRecord) -> str:
     return hashlib.sha256(json.dumps(_settings(plan), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def read_plan(path: str | os.PathLike[str]) -> Plan:
+def read_plan(path: str | os.PathLike[str]) -> PlanRecord:
     document = read_document(path, FORMAT, VERSION, _MOST_BYTES)
     optional = ["memory_budget", "optimizer_states", "outputs", "submodule_inputs", "solution"]
     with _inside(f"{path}"):
@@ -88,7 +88,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
                     with _inside(f'"{name}"'):
                         read = _entry if section in _TENSORS else _layout
                         sections[section][name] = read(item, mesh)
-        plan = Plan(
+        plan = PlanRecord(
             mesh.shape, memory_budget=budget, optimizer_states=states, solution=None, **sections
         )
         if document.get("solution") is None:

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from tshard.display import pages
 from tshard.display.pictures import picture_of
 from tshard.display.units import show_bytes, show_seconds
-from tshard.planning.plan import Plan, describe_tensor
+from tshard.planning.records import PlanRecord, describe_tensor
 from tshard.planning.table import merge_layers
 from tshard.propagation.placements import describe
 from tshard.propagation.topology import Topology
 
 
-def plan_body(plan: Plan) -> pages.Html:
+def plan_body(plan: PlanRecord) -> pages.Html:
     return pages.join(_parts(plan, Topology(plan.mesh_shape)))
 
 
-def _parts(plan: Plan, mesh: Topology) -> Iterator[pages.Html]:
+def _parts(plan: PlanRecord, mesh: Topology) -> Iterator[pages.Html]:
     held = sum(entry.on(mesh).largest_shard_bytes for entry in plan.parameters.values())
     totals = {
         "mesh": " x ".join(map(str, mesh.shape)),

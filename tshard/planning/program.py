@@ -3,47 +3,133 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tshard import events, local
 from tshard._torch import subclass
-from tshard.comm.mesh import Mesh
-from tshard.core.conversions import fit
-from tshard.core.operands import takes_gaps
-from tshard.core.value import is_dense
+from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core.planner import needs_dense
+from tshard.local.site import Deferred, function_for
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.costs import route
-from tshard.propagation.graph.graph import Graph, Node, Role, Value
+from tshard.propagation.graph.graph import Graph, Node, Output, Role
 from tshard.propagation.graph.memory import HANDED_OUT, spare_values
+from tshard.propagation.policy import shortlist
 from tshard.propagation.propagate import Selection
 from tshard.propagation.spec import Spec
 from tshard.propagation.strategies import OpStrategy, Strategy
-from tshard.transfer import in_order, transfer_of
+from tshard.transfer import transfer_of
+from tshard.transfer.eager import fit, in_order
 
 Registers = list[Any]  # This rank's shard of each value, while that is needed.
 Instruction = Callable[[Registers], None]
 Reshard = Callable[[Tensor], Tensor]
 
 
+def with_same_masks(
+    graph: Graph, strategies: Mapping[Node, Strategy], repeats: Mapping[Node, Node]
+) -> dict[Node, Strategy]:
+    """Attention draws masks by shard, so backward and recomputation keep forward's shards."""
+    result = dict(strategies)
+    for node in graph.nodes:
+        operation, first = node.operation, repeats.get(node)
+        if (
+            first
+            and first.operation is operation
+            and operation.call
+            and operation.call.get("dropout_p")
+        ):
+            result[node] = result[first]
+        elif operation.part.kept is not None:
+            operands = list(result[node].input_specs)
+            kept = node.operands[operation.part.kept]
+            while kept.node.role is Role.HOLD or kept.node.operation.is_view:
+                kept = kept.node.operands[0]
+            made = result[kept.node].output_specs[kept.index]
+            operands[operation.part.kept] = operands[operation.part.kept].with_placements(
+                made.placements
+            )
+            result[node] = shortlist(operation.part, operands, operation.results).best
+    return result
+
+
 class Program:
     """The caller fills the registers of parameters, inputs and seeds, and empties the results'."""
 
-    def __init__(self, graph: Graph, strategies: Mapping[Node, Strategy]) -> None:
+    def __init__(
+        self, graph: Graph, strategies: Mapping[Node, Strategy], repeats: Mapping[Node, Node]
+    ) -> None:
         assert isinstance(graph.mesh, Mesh) and graph.mesh.coordinate is not None
         self.graph, self.strategies, self._here = graph, strategies, graph.mesh.coordinate
         values = [value for node in graph.nodes for value in node.results]
         self.register = {value: index for index, value in enumerate(values)}
-        self._spare = spare_values(graph)
-        self.forward = self._compile(graph.nodes[: graph.backward_start])
-        self.backward = self._compile(graph.nodes[graph.backward_start :])
+        self._spare, self._repeats = spare_values(graph), repeats
+        # The generator's state before each random op that is run again has a register too.
+        self._states = {node: len(values) + i for i, node in enumerate(set(repeats.values()))}
+        self.size = len(values) + len(self._states)
+        self.forward = self._compile(graph.nodes[: graph.backward_start], set())
+        self.backward = cache(self._backward)
 
-    def spec(self, value: Value) -> Spec:
+    def spec(self, value: Output) -> Spec:
         return self.strategies[value.node].output_specs[value.index]
 
-    def _compile(self, nodes: Sequence[Node]) -> list[Instruction]:
-        return [self._instruction(node) for node in nodes if node.operands or node.role is Role.OP]
+    def _backward(self, absent: frozenset[Node]) -> tuple[list[Instruction], set[Node]]:
+        """The backward pass without some seeds, and the nodes that only those would have reached.
+
+        Autograd never runs such nodes, and on zeros they might give NaN.
+        """
+        nodes = self.graph.nodes[self.graph.backward_start :]
+        seeded = {node for node in nodes if node.role is Role.SEED}
+        live = seeded - absent
+        for node in nodes:
+            sources = [value.node for value in node.operands]
+            for reached in (seeded, live):
+                if not reached.isdisjoint(sources):
+                    reached.add(node)
+        return self._compile(nodes, seeded - live), seeded - live
+
+    def _compile(self, nodes: Sequence[Node], skipped: set[Node]) -> list[Instruction]:
+        return [
+            self._zeros(node, skipped) if node in skipped else self._instruction(node)
+            for node in nodes
+            if node.operands or node.role is Role.OP or node in skipped
+        ]
+
+    def _zeros(self, node: Node, skipped: set[Node]) -> Instruction:
+        """Stands for a node that is skipped, where some reader of it is not."""
+        readers, device = self.graph.readers, mesh_in(node.operation.results[0]).device
+        needed = [v for v in node.results if any(reader not in skipped for reader, _ in readers[v])]
+
+        def run(registers: Registers) -> None:
+            for value in needed:
+                spec = self.spec(value)
+                zeros = torch.zeros(spec.local_shape(self._here), dtype=spec.dtype, device=device)
+                registers[self.register[value]] = fit(zeros, spec)
+
+        return run
+
+    def _replaying(self, node: Node, instruction: Instruction) -> Instruction:
+        """The instruction, with the generator as it was at the first run of its random op."""
+        slot, device = (
+            self._states[self._repeats.get(node, node)],
+            mesh_in(node.operation.results[0]).device,
+        )
+        module = torch if device.type == "cpu" else torch.get_device_module(device)
+
+        def first(registers: Registers) -> None:
+            registers[slot] = module.get_rng_state()
+            instruction(registers)
+
+        def again(registers: Registers) -> None:
+            now = module.get_rng_state()
+            module.set_rng_state(registers[slot])
+            instruction(registers)
+            module.set_rng_state(now)
+
+        return again if node in self._repeats else first
 
     def _instruction(self, node: Node) -> Instruction:
         reads = [self.register[value] for value in node.operands]
@@ -66,7 +152,7 @@ class Program:
             for index in frees:
                 registers[index] = None
 
-        return run
+        return self._replaying(node, run) if node in self._states or node in self._repeats else run
 
     def _reshards(self, node: Node, slot: int) -> list[Reshard]:
         """What an operand goes through: its transfers, or a copy if it must not be shared."""
@@ -86,15 +172,14 @@ class Program:
             transfer = transfer_of(move)
 
             def reshard(shard: Tensor) -> Tensor:
-                events.cause = cause
-                return transfer([shard], borrow, is_spare)[0]
+                return transfer([shard], cause, borrow, is_spare)[0]
 
             return reshard
 
         reshards = [*map(reshard_by, route(source, target))]
         if not reshards:
-            return [Tensor.clone] * (needs_own and not is_spare)
-        if borrow and operation.call and is_dense(source) and not takes_gaps(operation.call):
+            return [Tensor.clone] if needs_own and not is_spare else []
+        if borrow and operation.call and needs_dense(operation.call, source):
             reshards.append(lambda shard: fit(shard, target))
         return reshards
 
@@ -106,7 +191,7 @@ class Program:
         else:
             considered = OpStrategy([strategy])
             selection = Selection(strategy.input_specs, strategy.output_specs, 0.0, considered)
-            kernel = local.function_for(operation.call, selection)
+            kernel = function_for(operation.call, selection)
         call = _with_shards(kernel, operation.args, operation.kwargs)
         geometries = [
             (spec.local_shape(self._here), spec.local_strides(self._here), spec.dtype)
@@ -122,9 +207,7 @@ class Program:
                 shard = call(shards)
                 if shard.stride() == strides and shard.dtype is dtype:
                     return (shard,)
-                return (
-                    in_order(shard() if isinstance(shard, local.Deferred) else shard, *geometry),
-                )
+                return (in_order(shard() if isinstance(shard, Deferred) else shard, *geometry),)
 
             return single
         places = [i for i, item in enumerate(tree) if isinstance(item, Spec)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from tshard.planning.plan import Entry, Plan, describe_tensor, natural_order
+from tshard.planning.records import Entry, PlanRecord, describe_tensor, natural_order
 from tshard.propagation.placements import describe
 from tshard.propagation.topology import Topology
 
@@ -17,7 +17,7 @@ def format_bytes(size: int) -> str:
     return f"{size} B"
 
 
-def tabulate(plan: Plan) -> str:
+def tabulate(plan: PlanRecord) -> str:
     mesh, solution = Topology(plan.mesh_shape), plan.solution
     tensors = [("tensor", "whole", "layout", "copies", "each, per rank")]
     for entries in (plan.parameters, plan.inputs, plan.outputs):

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard import events
-from tshard.comm import collectives
+from tshard.comm.agreement import gather_objects
+from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
 from tshard.display.units import show_bytes, show_seconds
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
@@ -26,6 +26,7 @@ from tshard.propagation.spec import Spec
 from tshard.propagation.transfers import plan_transfer
 from tshard.transfer import transfer_of
 
+_CAUSE = "tshard calibrate"
 _MOVES: list[tuple[Placement, Placement]] = [
     (Shard(0), REPLICATE),
     (SUM, Shard(0)),
@@ -134,12 +135,12 @@ def _on_ranks(ranks: Sequence[int], world: Mesh, action: Callable[[], None]) -> 
             action()
     except OSError as error:
         problem = f"on rank {dist.get_rank()}: {error}"
-    return next(filter(None, collectives.gather_objects(problem, world)), None)
+    return next(filter(None, gather_objects(problem, world, _CAUSE)), None)
 
 
 def _measure(mesh: Mesh, axis: int, world: Mesh, largest: int) -> Iterator[Sample]:
     """All groups along the axis run at once, as they do in a job."""
-    events.cause, ranks = "tshard calibrate", mesh.shape[axis]
+    ranks = mesh.shape[axis]
     sizes = [largest >> shift for shift in (12, 8, 4, 2, 0) if largest >> shift >= _SMALLEST_BYTES]
     for placements in _MOVES:
         for size in sizes:
@@ -162,12 +163,12 @@ def _time(source: Spec, target: Spec, world: Mesh, calls: int) -> float:
     for _ in range(1 + _TRIALS):
         start = time.perf_counter()
         for _ in range(calls):
-            transfer([shard])
+            transfer([shard], _CAUSE)
         synchronize()
         seconds = (time.perf_counter() - start) / calls
         # This also lines the ranks up for the next trial.
         own = torch.tensor([seconds], device=world.device)
-        trials.append(collectives.stack_of(own, world, world.axes).max().item())
+        trials.append(Channel(world, world.axes, _CAUSE).stack(own).max().item())
     return statistics.median(trials[1:])  # The first one warms up.
 
 

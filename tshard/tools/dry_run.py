@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tshard._torch import c10d
-from tshard.comm.mesh import assume_cluster
+from tshard.comm.mesh import current_world
 from tshard.propagation.profiles import H100_NVLINK, CostProfile, find_profile
 from tshard.tools import ranks
 from tshard.tools.explain import explain
@@ -69,7 +69,7 @@ def _play(
     try:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
         reset_rank()
-        assume_cluster(mesh, profile, ranks_per_host)
+        current_world().assume_cluster(mesh, profile, ranks_per_host)
         with Substitutes(), torch.device("meta"), Bookkeeper() as books, explain() as report:
             fn(mesh)
         report.peak_bytes = books.memory.peak

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from tshard import events
@@ -18,7 +17,7 @@ from tshard.propagation.propagate import Selection
 from tshard.propagation.strategies import OpStrategy, Strategy
 from tshard.propagation.transfers import transfer_cost
 from tshard.tools import graph_traffic, origins
-from tshard.tools.report import Alternative, Entry, Move, Report
+from tshard.tools.report import Alternative, Move, Record, Report
 
 _FALLBACKS = {
     "gather": "the op has no rule, so every rank runs it on whole tensors; see register_rule",
@@ -33,9 +32,15 @@ def explain() -> Iterator[Report]:
     It communicates nothing itself, so one rank may use it alone. To trace the collectives of a
     backward pass to their forward lines, run the forward pass inside the block too.
     """
-    report, cause_of = Report(), cache(_describe_cause)
+    report = Report()
+    described: dict[tuple[int, bool], tuple[events.Cause, Record]] = {}  # Keeps each cause's id.
 
-    def on_traffic(traffic: events.Traffic) -> None:
+    def cause_of(cause: events.Cause, reduces: bool) -> Record:
+        if (id(cause), reduces) not in described:
+            described[id(cause), reduces] = cause, _describe_cause(cause, reduces)
+        return described[id(cause), reduces][1]
+
+    def on_traffic(traffic: events.Transmission) -> None:
         mesh, steps = traffic.mesh, traffic.steps
         names = getattr(mesh, "names", ())
         volume = math.fsum(step.volume for step in steps) if steps else traffic.nbytes
@@ -52,7 +57,7 @@ def explain() -> Iterator[Report]:
     def on_fallback(kind: str, call: Call) -> None:
         gathered = [spec for spec in call.operands if kind == "gather" and not spec.is_replicated]
         moves = tuple(Move.between(spec, spec.replicated()) for spec in gathered)
-        entry = Entry(kind, str(call.op), _FALLBACKS[kind], _operands(call), moves=moves)
+        entry = Record(kind, str(call.op), _FALLBACKS[kind], _operands(call), moves=moves)
         report.fallbacks.append(_located(entry))
 
     events.observers.append(on_traffic)
@@ -65,7 +70,7 @@ def explain() -> Iterator[Report]:
         events.fallback_observers.remove(on_fallback)
 
 
-def _located(entry: Entry) -> Entry:
+def _located(entry: Record) -> Record:
     is_backward = autograd.backward_pass_id() >= 0
     return replace(entry, is_backward=is_backward, **origins.current()._asdict())
 
@@ -74,14 +79,13 @@ def _operands(call: Call) -> tuple[str, ...]:
     return tuple(map(str, call.operands))
 
 
-def _describe_cause(cause: Any, reduces: bool) -> Entry:
-    """A cause is a few words, or has the `call` and the `selection` of an op."""
-    if not hasattr(cause, "selection"):
-        return Entry("", None, str(cause))
+def _describe_cause(cause: events.Cause, reduces: bool) -> Record:
+    if isinstance(cause, str):
+        return Record("", None, cause)
     call, selection = cause.call, cause.selection
     if selection is None:
-        return Entry("", str(call.op), _FALLBACKS["gather"], _operands(call))
-    if hasattr(cause, "exchange_axes"):
+        return Record("", str(call.op), _FALLBACKS["gather"], _operands(call))
+    if cause.exchanges_statistics:
         reason = "the op works across a sharded dim, so the ranks exchange statistics"
     elif reduces:
         reason = "the op needs the value of a pending reduction"
@@ -89,7 +93,9 @@ def _describe_cause(cause: Any, reduces: bool) -> Entry:
         reason = "the view cuts across the shards"
     else:
         reason = "the op cannot run on these layouts"
-    return Entry("", str(call.op), reason, _operands(call), alternative=_runner_up(call, selection))
+    return Record(
+        "", str(call.op), reason, _operands(call), alternative=_runner_up(call, selection)
+    )
 
 
 def _runner_up(call: Call, selection: Selection) -> Alternative | None:

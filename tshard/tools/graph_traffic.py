@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tshard import events
 from tshard._torch import c10d
-from tshard.comm.mesh import find_group
+from tshard.comm.mesh import current_world
 
 # The compiler turns some into forms that work in place, or write to a given buffer.
 _KINDS = {
@@ -23,11 +23,11 @@ _KINDS = {
     "reduce_scatter_tensor_out": "reduce_scatter",
 }
 
-_observers: list[Callable[[events.Traffic], None]] = []
+_observers: list[Callable[[events.Transmission], None]] = []
 
 
 @contextmanager
-def watching(observer: Callable[[events.Traffic], None]) -> Iterator[None]:
+def watching(observer: Callable[[events.Transmission], None]) -> Iterator[None]:
     with ExitStack() as stack:
         if not _observers:
             stack.enter_context(c10d.before_functional_collectives(_KINDS, _announce))
@@ -37,7 +37,7 @@ def watching(observer: Callable[[events.Traffic], None]) -> Iterator[None]:
 
 
 def _announce(name: str, sent: Tensor, *args: Any) -> None:
-    found = find_group(getattr(args[-1], "group_name", args[-1]))
+    found = current_world().find_group(getattr(args[-1], "group_name", args[-1]))
     if found is None:  # Some other library's.
         return
     (mesh, axes), kind = found, _KINDS[name]
@@ -50,4 +50,4 @@ def _announce(name: str, sent: Tensor, *args: Any) -> None:
         nbytes = sent.nbytes * (2 if kind == "all_reduce" else 1) * (ranks - 1) // ranks
     cause = "part of a compiled graph; run it eagerly to see each op, layout and line"
     for observer in _observers:
-        observer(events.Traffic(kind, mesh, axes, nbytes, (), cause))
+        observer(events.Transmission(kind, mesh, axes, nbytes, (), cause))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tshard.planning.defaults import example_inputs
-from tshard.planning.making import RANKS_PER_HOST, TIME_LIMIT, make_plan
+from tshard.planning.making import RANKS_PER_HOST, make_plan
+from tshard.planning.solving import TIME_LIMIT
 from tshard.propagation.profiles import PRESETS, find_profile
 from tshard.propagation.topology import Topology
 

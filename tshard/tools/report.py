@@ -52,7 +52,7 @@ class Alternative(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Record:
     """One collective or fallback. docs/debugging.md describes the fields."""
 
     kind: str
@@ -73,7 +73,7 @@ class Entry:
 class _Group(NamedTuple):
     """Entries that have one cause, such as the same line in each layer."""
 
-    entry: Entry
+    entry: Record
     calls: int
     nbytes: int
     cost: float
@@ -115,8 +115,8 @@ def _some(items: Sequence[object]) -> str:
 class Report:
     """The collectives and fallbacks of one rank, each in the order that they ran."""
 
-    collectives: list[Entry] = field(default_factory=list)
-    fallbacks: list[Entry] = field(default_factory=list)
+    collectives: list[Record] = field(default_factory=list)
+    fallbacks: list[Record] = field(default_factory=list)
     peak_bytes: int | None = None  # Of tensors, in a dry run.
 
     @property
@@ -156,7 +156,7 @@ class Report:
         )
 
     def _groups(self) -> list[_Group]:
-        alike: dict[Entry, list[Entry]] = {}
+        alike: dict[Record, list[Record]] = {}
         for entry in (*self.collectives, *self.fallbacks):
             pattern = entry.module and re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.module)
             alike.setdefault(replace(entry, module=pattern), []).append(entry)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard.comm.mesh import forget_clusters
+from tshard.comm.mesh import current_world
 from tshard.tools import ranks
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ def reset_rank() -> None:
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
     torch.manual_seed(0)
-    forget_clusters()
+    current_world().forget_clusters()
 
 
 def _meet_on_every_group() -> None:

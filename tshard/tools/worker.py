@@ -44,7 +44,7 @@ def serve_rank(connection: "Connection[Any, Any]") -> None:
         if device_type == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
             torch.cuda.init()
-        backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+        backend = "nccl" if device_type == "cuda" else "gloo"
         store = dist.FileStore(str(directory / "store"), size)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 

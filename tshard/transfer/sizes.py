@@ -29,7 +29,7 @@ class Untraceable(NotImplementedError):
 
 def hint(size: Any) -> int:
     """The size in the example, without a guard."""
-    known = dynamo.example_of(size) if isinstance(size, SymInt) else size
+    known = dynamo.example_of(size)
     if known is None:
         raise Untraceable(f"an op on sharded tensors in which the size {size} depends on data")
     return int(known)
@@ -104,8 +104,8 @@ def fit(shard: Tensor, spec: Spec) -> Tensor:
     """The shard in the spec's dtype and memory order, copied only if it must be."""
     if shard.is_conj() or shard.is_neg():
         shard = shard.resolve_conj().resolve_neg()
-    if shard.dtype != spec.dtype:
-        shard = shard.to(spec.dtype)
+    if shard.dtype != spec.shard_dtype:
+        shard = shard.to(spec.shard_dtype)
     shape, order = hints(shard.shape), stride_order(spec.strides)
     pairs = zip(shape, hints(shard.stride()), dense_strides(shape, spec), strict=True)
     if all(size == 1 or own == wanted for size, own, wanted in pairs):

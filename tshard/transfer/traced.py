@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tshard.comm import collectives
-from tshard.comm.mesh import Mesh
-from tshard.compiling import ops, sizes
-from tshard.compiling.sizes import Sizes
-from tshard.core.tensor import mesh_in
+from tshard.comm.collectives import Channel
+from tshard.comm.mesh import mesh_in
+from tshard.kernels import graph_ops
 from tshard.kernels.backend import is_deterministic
 from tshard.propagation.placements import SUM
 from tshard.propagation.regions import Piece, overlap
 from tshard.propagation.spec import Coordinate, Spec, stride_order
 from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
-from tshard.transfer import NEUTRAL, scatters_natively
+from tshard.transfer import sizes
+from tshard.transfer.eager import NEUTRAL, scatters_natively
+from tshard.transfer.sizes import Sizes
 
 
 class Held(NamedTuple):
@@ -167,8 +167,8 @@ def _move_locally(move: _Move) -> Held:
     source, target = move.step[:2]
     regions = move.regions(move.here, move.here)
     part = move.take(regions[0]) if regions else move.shard.new_empty(move.target_shape)
-    if part.dtype != target.dtype:
-        part = part.to(target.dtype)
+    if part.dtype != target.shard_dtype:
+        part = part.to(target.shard_dtype)
     joining = [a for a in target.partial_axes if target.placements[a] is not source.placements[a]]
     neutral = NEUTRAL.get(target.placements[joining[0]].reduce_op) if joining else None  # type: ignore[attr-defined]
     if neutral is not None:
@@ -181,30 +181,31 @@ def _move_locally(move: _Move) -> Held:
 def _exchange(moves: Sequence[_Move]) -> list[Held]:
     step, here = moves[0].step, moves[0].here
     mesh, kind, peers = mesh_in(step.source), step.collective, step.peers(here)
+    channel = Channel(mesh, step.axes, "a compiled graph")
     receivers = [here] if kind in (Collective.ALL_REDUCE, Collective.ALL_GATHER) else peers
     sent = _joined([move.message(peer) for peer in receivers for move in moves])
     sent = sent.to(step.wire_dtype).contiguous()
     incoming = [sum(move.count(peer, here) for move in moves) for peer in peers]
     outgoing = [sum(move.count(here, peer) for move in moves) for peer in receivers]
     if kind is Collective.ALL_REDUCE:
-        return _unpack(moves, _all_reduce(sent, mesh, step.axes), [here], outgoing)
+        return _unpack(moves, _all_reduce(sent, channel), [here], outgoing)
     if kind is Collective.ALL_GATHER:
         longest = max(incoming, key=sizes.hint)
         if sizes.hint(outgoing[0]) < sizes.hint(longest):
             sent = torch.cat([sent, sent.new_zeros(longest - outgoing[0])])
-        received = collectives.traced_all_gather(sent, mesh, step.axes)
+        received = channel.traced("all_gather_into_tensor", sent, len(peers))
         return _unpack(moves, received, peers, [longest] * len(peers))
     if scatters_natively(step, mesh, sizes.hints(outgoing)) and not is_deterministic():
-        received = collectives.traced_reduce_scatter(sent, mesh, step.axes)
+        received = channel.traced("reduce_scatter_tensor", sent, "sum", len(peers))
         return _unpack(moves, received, [here], outgoing[:1])
-    received = collectives.traced_all_to_all(sent, (incoming, outgoing), mesh, step.axes)
+    received = channel.traced_all_to_all(sent, (incoming, outgoing))
     return _unpack(moves, received, peers, incoming)
 
 
-def _all_reduce(flat: Tensor, mesh: Mesh, axes: tuple[int, ...]) -> Tensor:
+def _all_reduce(flat: Tensor, channel: Channel) -> Tensor:
     if is_deterministic():
-        return ops.reduce(stack_of(flat, mesh, axes), "sum", 2.0, flat.dtype)
-    return collectives.traced_all_reduce(flat, mesh, axes)
+        return graph_ops.reduce(channel.stack(flat), "sum", 2.0, flat.dtype)
+    return channel.traced("all_reduce", flat, "sum")
 
 
 def _unpack(
@@ -246,7 +247,9 @@ def _reduced(terms: list[Tensor], step: Step) -> Tensor:
         return terms[0]
     if kind is SUM and step.wire_dtype in (torch.float32, torch.float64):
         return sum(terms[1:], terms[0])
-    return ops.reduce(torch.stack(terms), kind.reduce_op, kind.p or 2.0, step.target.dtype)
+    return graph_ops.reduce(
+        torch.stack(terms), kind.reduce_op, kind.p or 2.0, step.target.shard_dtype
+    )
 
 
 def transfer(sources: Sequence[Held], targets: Sequence[Spec]) -> list[Held]:
@@ -259,22 +262,3 @@ def transfer(sources: Sequence[Held], targets: Sequence[Spec]) -> list[Held]:
         for member, held in zip(members, moved, strict=True):
             results[member] = held
     return [held._replace(spec=target) for held, target in zip(results, targets, strict=True)]
-
-
-def move(source: Held, target: Spec) -> Held:
-    return transfer([source], [target])[0]
-
-
-def copy_of(source: Held, target: Spec) -> Held:
-    """In new memory, without gaps. The compiler drops the clone if nothing needs it."""
-    moved = move(source, target)
-    return moved._replace(shard=sizes.fit(moved.shard.clone(), target))
-
-
-def stack_of(tensor: Tensor, mesh: Mesh, axes: tuple[int, ...]) -> Tensor:
-    """Every rank's tensor, along a new first dim."""
-    ranks = mesh.count(axes)
-    if ranks == 1 or sizes.hint(tensor.numel()) == 0:
-        return tensor.expand(ranks, *tensor.shape)
-    gathered = collectives.traced_all_gather(tensor.contiguous().view(-1), mesh, axes)
-    return gathered.view(ranks, *tensor.shape)

@@ -17,7 +17,6 @@ from torch import Tensor
 from tshard.kernels import backend, embedding, norms, softmax
 from tshard.kernels.boxes import Box, Span
 from tshard.kernels.move import Reduce
-from tshard.propagation.call import map_leaves
 
 _NORM = "Tensor grad, Tensor x, int ndims, Tensor? mean, Tensor rstd, Tensor? weight"
 _SIGNATURES: dict[Callable[..., Any], str] = {
@@ -57,7 +56,10 @@ def _register(kernel: Callable[..., Any], signature: str) -> Callable[..., Any]:
             [Span(*item[i : i + 3]) for i in range(0, len(item), 3)] if name == "spans" else item
             for name, item in zip(names, args, strict=False)
         ]
-        return map_leaves(lambda result: result.contiguous(), function(*given), Tensor)
+        results = function(*given)
+        if isinstance(results, Tensor):
+            return results.contiguous()
+        return tuple(None if result is None else result.contiguous() for result in results)
 
     op = _define(f"{kernel.__module__.rpartition('.')[2]}_{kernel.__name__}", signature, run, run)
 

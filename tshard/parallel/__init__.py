@@ -1,0 +1,1 @@
+"""Ways to parallelise a model, one file for each."""
