@@ -2,12 +2,13 @@
 PYTHON ?= python3
 TEST := .venvs/test/bin
 DEMO := .venvs/demo/bin
+DOUBLE := .venvs/cuda/bin/python tests/cuda/double.py
 
 # `test-gpu` and `bench` install nothing if this Python already has torch and pytest.
 HAS_TOOLS = $(shell $(PYTHON) -c "import torch, pytest" 2>/dev/null && echo yes)
 HOST = $(if $(HAS_TOOLS),PYTHONPATH=$(CURDIR) $(PYTHON),$(TEST)/python)
 
-.PHONY: demo test test-slow lint test-gpu bench test-versions host-tools
+.PHONY: demo test test-cuda test-slow lint test-gpu bench test-versions host-tools
 
 demo: .venvs/demo/ready
 	$(DEMO)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/gpt2.py
@@ -15,8 +16,12 @@ demo: .venvs/demo/ready
 test: .venvs/test/ready
 	$(TEST)/python -m pytest
 
-test-slow: .venvs/test/ready
+test-cuda: .venvs/cuda/ready
+	$(DOUBLE) -m pytest tests/cuda
+
+test-slow: .venvs/test/ready .venvs/cuda/ready
 	$(TEST)/python -m pytest -m slow
+	DOUBLE_COMPILES=1 $(DOUBLE) -m pytest tests/cuda -m 'slow or not slow'
 
 lint: .venvs/test/ready
 	$(TEST)/ruff check .
@@ -25,7 +30,7 @@ lint: .venvs/test/ready
 	@# import-linter follows no symlinks, so it reads a copy laid out as the wheel is.
 	rm -rf build/layers && mkdir -p build/layers && cp -RL tshard build/layers
 	touch build/layers/tshard/kernels/__init__.py
-	cd build/layers && ../../$(TEST)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/layers && ../../$(TEST)/lint-imports --no-cache ../../pyproject.toml
 
 test-gpu: host-tools
 	$(HOST) bench/run.py tests
@@ -49,6 +54,11 @@ test-torch-%: .venvs/torch-%/installed
 .venvs/torch-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venvs/torch-$*
 	.venvs/torch-$*/bin/pip install --quiet $(torch-$*) --editable '.[test]'
+	touch $@
+
+.venvs/cuda/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venvs/cuda
+	.venvs/cuda/bin/pip install --quiet --no-compile torch==2.14.1 $$(grep ^transformers constraints.txt) --editable '.[test]'
 	touch $@
 
 extras-demo := models

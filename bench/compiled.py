@@ -74,7 +74,7 @@ def main():
         ]
         for row in rows
     ]
-    steps.report(args.out, where, rows, header, lines)
+    print(steps.report(args.out, where, rows, header, lines))
 
 
 if __name__ == "__main__":

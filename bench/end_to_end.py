@@ -7,6 +7,7 @@ cache, so every token meets new shapes. Figures are one rank's, for one step or 
 
 import argparse
 import copy
+import itertools
 import warnings
 from functools import partial
 from pathlib import Path
@@ -57,7 +58,7 @@ class Decoding:
 TASKS = {"decoding": Decoding, "training": Training}
 
 
-def measure(size_name, tasks, seconds, mesh):
+def measure(size_name, task, seconds, mesh):
     steps.share_cores(mesh)
     warnings.filterwarnings("ignore", "`past_key_values`")  # Its new name is not in all 5.x.
     size = llamas.SIZES[size_name]
@@ -66,21 +67,20 @@ def measure(size_name, tasks, seconds, mesh):
         name: kind(copy.deepcopy(model), mesh) for name, kind in llamas.CONTESTANTS.items()
     }
     del model
-    rows = []
-    for task in tasks:
-        runs = {name: TASKS[task](contestant, *data) for name, contestant in contestants.items()}
-        for _ in range(2):
-            steps.require_agreement({name: run() for name, run in runs.items()}, task)
-        observed = {}
-        for name, run in runs.items():
-            kept = [*contestants[name].model.parameters(), *run.state()]
-            resident = sum(steps.local(tensor.detach()).nbytes for tensor in kept)
-            del kept
-            observed[name] = steps.observe(run, mesh)
-            observed[name]["peak_bytes"] += resident
-        for name, times in steps.race(runs, mesh, seconds).items():
-            rows.append({"size": size_name, "task": task, "by": name, **times, **observed[name]})
-    return steps.machine(mesh), rows
+    runs = {name: TASKS[task](contestant, *data) for name, contestant in contestants.items()}
+    for _ in range(2):
+        steps.require_agreement({name: run() for name, run in runs.items()}, task)
+    observed = {}
+    for name, run in runs.items():
+        kept = [*contestants[name].model.parameters(), *run.state()]
+        resident = sum(steps.local(tensor.detach()).nbytes for tensor in kept)
+        del kept
+        observed[name] = steps.observe(run, mesh)
+        observed[name]["peak_bytes"] += resident
+    return steps.machine(mesh), [
+        {"size": size_name, "task": task, "by": name, **times, **observed[name]}
+        for name, times in steps.race(runs, mesh, seconds).items()
+    ]
 
 
 def main():
@@ -89,14 +89,18 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seconds", type=float, help="of timing per task (small: 8, 135M: 40)")
     parser.add_argument("--out", type=Path, default=Path("reports/end_to_end"), help="a stem")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="cuda, if there is any GPU")
     args = parser.parse_args()
-    rows = []
-    for size in args.sizes:
-        seconds = args.seconds or (8 if size == "small" else 40)
-        where, found = tshard.simulate(
-            partial(measure, size, args.tasks, seconds), 2, timeout=1800
-        )[0]
+    device, rows = args.device or ("cuda" if torch.cuda.device_count() else "cpu"), []
+    for size, task in itertools.product(args.sizes, args.tasks):
+        job = partial(measure, size, task, args.seconds or (8 if size == "small" else 40))
+        where, found = tshard.simulate(job, 2, timeout=1800, device_type=device)[0]
         rows += found
+        table = write(args.out, where, rows)
+    print(table)
+
+
+def write(stem, where, rows):
     by_hand = {(row["size"], row["task"]): row["ms"] for row in rows if row["by"] == "by hand"}
     header = ["Size", "Task", "", "Median ms", "x by hand", "Collectives", "KiB in", "Peak MiB"]
     lines = [
@@ -108,7 +112,7 @@ def main():
         ]
         for row in rows
     ]
-    steps.report(args.out, where, rows, header, lines)
+    return steps.report(stem, where, rows, header, lines)
 
 
 if __name__ == "__main__":

@@ -131,20 +131,22 @@ def in_turn(calls):
 
 
 class Report:
-    """Markdown tables, filled cell by cell in any order."""
+    """Markdown tables, filled cell by cell in any order. The file is always up to date."""
 
-    def __init__(self, heading):
-        self.heading, self.tables = heading, {}
+    def __init__(self, path, heading, notes):
+        self.path, self.heading, self.notes, self.tables = path, heading, notes, {}
+        path.parent.mkdir(exist_ok=True)
 
     def add(self, table, row, **cells):
         cells = {name.replace("_", " "): value for name, value in cells.items()}
         self.tables.setdefault(table, {}).setdefault(row, {}).update(cells)
+        self.path.write_text(self.text())
 
-    def text(self, notes):
+    def text(self):
         lines = [self.heading]
         for title, rows in self.tables.items():
             columns = list(dict.fromkeys(name for cells in rows.values() for name in cells))
-            lines += ["", f"## {title}", "", notes[title], ""]
+            lines += ["", f"## {title}", "", self.notes[title], ""]
             lines += ["| | " + " | ".join(columns) + " |", "|---" * (len(columns) + 1) + "|"]
             for row, cells in rows.items():
                 values = (cells.get(name, "") for name in columns)

@@ -32,7 +32,7 @@ SIZES = {
 }
 
 
-def build(size, device):
+def build(size, device, dtype=torch.float32):
     config = transformers.LlamaConfig(
         hidden_size=size.width,
         intermediate_size=size.inner,
@@ -43,7 +43,8 @@ def build(size, device):
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).to(device)
+    with torch.device(device):
+        return transformers.LlamaForCausalLM(config).to(dtype)
 
 
 def batch(size, device):

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
+from run import MISSED
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tshard
@@ -136,7 +137,8 @@ def main():
     Path("reports/overhead.md").write_text("\n".join(lines) + "\n")
     Path("reports/overhead.json").write_text(json.dumps(times))
     print("\n".join(lines))
-    return any(theirs / ours < TARGETS[name] for name, (ours, theirs) in times.items())
+    missed = any(theirs / ours < TARGETS[name] for name, (ours, theirs) in times.items())
+    return MISSED if missed else 0
 
 
 if __name__ == "__main__":

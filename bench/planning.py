@@ -102,7 +102,7 @@ def lowered(args):
                 line += [f"{row['bytes']:,}", f"{row['predicted_bytes']:,}"]
             lines.append(line + [""] * (8 - len(line)))
     header = ["Size", "Plan", "Median ms", "x by hand", "Peak MiB", "Predicted / measured"]
-    steps.report(args.out, where, rows, [*header, "Bytes sent", "Predicted"], lines)
+    print(steps.report(args.out, where, rows, [*header, "Bytes sent", "Predicted"], lines))
 
 
 def large(args):

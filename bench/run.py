@@ -2,83 +2,123 @@
 
 python bench/run.py tests|benchmarks
 
-A part that fails, misses a target or runs out of time is reported so, and the others still run.
+The most valuable parts come first. Each writes its results to reports/ as they come, so running out
+of time loses only the rest. A part that fails or misses a target does not stop the others.
 """
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-GPUS = torch.cuda.device_count()
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-ON_RANKS = [
-    f"tests/runtime/test_{name}.py" for name in ("call_sites", "random", "tensor", "values")
-]
-ON_RANKS += ["tests/jobs/test_training.py"]
-
-# Each part: its title, its seconds, its arguments to Python, and the table that it writes.
-SUITES = {
-    "tests": [
-        ("Kernels", 220, [*PYTEST, "tests/kernels"], None),
-        ("Ranks", 250, [*PYTEST, *ON_RANKS, *["--tshard-share-gpu"] * (0 < GPUS < 4)], None),
-    ],
-    "benchmarks": [
-        ("Host overhead", 50, ["bench/overhead.py"], "overhead.md"),
-        ("Kernels", 230, [*PYTEST, "bench/test_kernels.py"], "kernels.md"),
-        ("End to end", 190, ["bench/end_to_end.py", "--seconds", "8"], "end_to_end.md"),
-    ],
-}
+MISSED = 3  # The exit code of a benchmark that ran, but missed a target.
+REPORTS = Path("reports")
+PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 
 
-def run(arguments, seconds):
-    """The verdict, and the end of the output."""
-    process = subprocess.Popen(
-        [sys.executable, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+class Part(NamedTuple):
+    name: str  # It may write a table to reports/NAME.md.
+    seconds: int
+    arguments: list[str]
+    gpus: int = 0  # The least that it needs.
+
+
+def test_parts(gpus):
+    """These time nothing, so they run side by side. Most of their time is Triton's compiling."""
+    ranks = [*PYTEST, "--tshard-share-gpu"] if 0 < gpus < 4 else PYTEST
+    runtime = [f"tests/runtime/test_{name}.py" for name in ("call_sites", "random", "tensor")]
+    kernels = ["move", "softmax", "norms", "philox", "embedding matmul selfcheck"]
+    return [
+        Part("graphs", 200, [*ranks, "tests/gpu"], gpus=1),
+        Part("ranks", 200, [*ranks, *runtime, "tests/runtime/test_values.py"]),
+        Part("training", 200, [*ranks, "tests/jobs/test_training.py"]),
+        *(
+            Part(names[0], 200, [*PYTEST, *(f"tests/kernels/test_{n}.py" for n in names), *only])
+            for names in map(str.split, kernels)
+            for only in [["-k", "not cpu-torch"] if gpus else []]
+        ),
+    ]
+
+
+def benchmark_parts(gpus):
+    return [
+        Part("one_rank", 170, ["bench/one_rank.py"], gpus=1),
+        Part("kernels", 150, [*PYTEST, "bench/test_kernels.py"]),
+        Part("end_to_end", 90, ["bench/end_to_end.py", "--seconds", "2"], gpus=2 if gpus else 0),
+        Part("overhead", 40, ["bench/overhead.py"]),
+    ]
+
+
+def run(part, seconds, is_timed):
+    """The verdict. The output goes to reports/NAME.log."""
+    log = REPORTS / f"{part.name}.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-u", *part.arguments],
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
     try:
-        output, _ = process.communicate(timeout=seconds)
-        verdict = "failed" if process.returncode else "passed"
+        code = process.wait(seconds)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
-        output, verdict = process.communicate()[0], "ran out of time"
-    return verdict, output[-6000:]
+        return "ran out of time"
+    if code == MISSED or (code == 0 and is_timed and re.search(r"\d+ xfailed", log.read_text())):
+        return "missed a target"
+    return "failed" if code else "passed"
+
+
+def section(part, verdict, seconds):
+    lines = [f"## {part.name}: {verdict} after {seconds:.0f} s"]
+    lines.append(f"`python {' '.join(part.arguments)}`")
+    table, output = REPORTS / f"{part.name}.md", (REPORTS / f"{part.name}.log").read_text()
+    if table.exists():
+        lines.append(table.read_text())
+    if verdict != "passed" or not table.exists():
+        lines.append(f"```text\n{output[-200 if verdict == 'passed' else -6000 :]}\n```")
+    return "\n\n".join(lines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suite", choices=SUITES)
-    suite = parser.parse_args().suite
-    reports = Path("reports")
-    reports.mkdir(exist_ok=True)
-    hardware = f"{GPUS} x {torch.cuda.get_device_name()}" if GPUS else "no GPU"
-    sections, verdicts = [f"# tshard {suite}: {hardware}, torch {torch.__version__}"], []
-    for title, seconds, arguments, table in SUITES[suite]:
-        if table:
-            (reports / table).unlink(missing_ok=True)
-        start = time.monotonic()
-        verdict, output = run(arguments, seconds)
-        heading = f"{title}: {verdict} after {time.monotonic() - start:.0f} s"
-        print(heading, flush=True)
-        sections += [f"## {heading}", f"`python {' '.join(arguments)}`"]
-        if has_table := (table and (reports / table).exists()):
-            sections.append((reports / table).read_text())
-        if verdict != "passed" or not has_table:
-            sections.append(f"```text\n{output}\n```")
-        verdicts.append(verdict)
-    path = reports / f"{suite}.md"
-    path.write_text("\n\n".join(sections) + "\n")
+    parser.add_argument("suite", choices=["tests", "benchmarks"])
+    parser.add_argument("--patience", type=float, default=1, help="multiplies each time limit")
+    options = parser.parse_args()
+    gpus, is_timed = torch.cuda.device_count(), options.suite == "benchmarks"
+    hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "no GPU"
+    REPORTS.mkdir(exist_ok=True)
+    path, writing = REPORTS / f"{options.suite}.md", threading.Lock()
+    path.write_text(f"# tshard {options.suite}: {hardware}, torch {torch.__version__}\n")
+
+    def enter(text):
+        with writing, path.open("a") as report:
+            report.write(f"\n{text}\n")
+            print(text.splitlines()[0].lstrip("# "), flush=True)
+
+    def succeeds(part):
+        if gpus < part.gpus:
+            enter(f"## {part.name}: not run, because it needs {part.gpus} or more GPUs")
+            return True
+        (REPORTS / f"{part.name}.md").unlink(missing_ok=True)
+        start, verdict = time.monotonic(), run(part, part.seconds * options.patience, is_timed)
+        enter(section(part, verdict, time.monotonic() - start))
+        return verdict == "passed"
+
+    parts = benchmark_parts(gpus) if is_timed else test_parts(gpus)
+    with ThreadPoolExecutor(1 if is_timed else max(2, os.cpu_count() // 2)) as pool:
+        results = list(pool.map(succeeds, parts))
     print(f"Wrote {path}")
-    return any(verdict != "passed" for verdict in verdicts)
+    return not all(results)
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ def machine(mesh):
 
 
 def report(stem, where, rows, header, lines):
-    """Write STEM.json and STEM.md, and print the table."""
+    """Write STEM.json and STEM.md, and return the table."""
     command = " ".join(["python", *sys.argv])
     table = [header, ["---"] * len(header), *lines]
     text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in table)
@@ -119,4 +119,4 @@ def report(stem, where, rows, header, lines):
     document = {"version": 1, "command": command, "machine": where, "rows": rows}
     Path(f"{stem}.json").write_text(json.dumps(document, indent=1) + "\n")
     Path(f"{stem}.md").write_text(text)
-    print(text)
+    return text

@@ -36,7 +36,7 @@ def say(text):
         print(text, flush=True)
 
 
-def download():
+def download(device):
     """The model and its tokenizer, or None unless every rank has them."""
     try:
         found = (
@@ -46,14 +46,14 @@ def download():
     except Exception as error:  # The hub's client raises its own kinds for network faults.
         say(f"Cannot download {MODEL} ({type(error).__name__}).")
         found = None
-    successes = [None] * dist.get_world_size()
-    dist.all_gather_object(successes, found is not None)
-    return found if all(successes) else None
+    failures = torch.tensor(int(found is None), device=device)
+    dist.all_reduce(failures)
+    return None if failures else found
 
 
-def load(random):
+def load(random, device):
     """The model, and functions from text to token ids and back."""
-    if found := (not random and download()):
+    if found := (not random and download(device)):
         model, tokenizer = found
         return model, tokenizer.encode, tokenizer.decode
     say("Using a small random GPT-2, whose text is gibberish.")
@@ -63,10 +63,14 @@ def load(random):
     return transformers.GPT2LMHeadModel(config), lambda text: list(text.encode()), bytes
 
 
-def generate(model, prompt):
-    mask = torch.ones_like(prompt)
-    options = {"do_sample": False, "max_new_tokens": 20, "pad_token_id": 0}
-    return model.generate(prompt, attention_mask=mask, **options)[0].tolist()
+@torch.no_grad()
+def generate(model, prompt, count=20):
+    """Greedy decoding that never makes the host wait. `model.generate` gives the same tokens."""
+    cache, tokens = transformers.DynamicCache(), [prompt]
+    for _ in range(count):
+        logits = model(tokens[-1], past_key_values=cache).logits
+        tokens.append(logits[:, -1:].argmax(-1))
+    return torch.cat(tokens, 1)[0].tolist()
 
 
 def fine_tune(model, tokens, steps=3):
@@ -95,7 +99,7 @@ def main():
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     mesh = tshard.init_device_mesh(device, (dist.get_world_size(),))
 
-    single, encode, decode = load(options.random)
+    single, encode, decode = load(options.random, device)
     single.eval()  # Without dropout, so that the losses compare on any device.
     sharded = tshard.shard_module(copy.deepcopy(single), mesh, PLAN)
     single.to(device)
@@ -106,9 +110,9 @@ def main():
     say(f"{mesh.size()} ranks on {device}")
     say(f"Parameters per rank: {held / 2**20:.1f} of {whole / 2**20:.1f} MiB ({held / whole:.1%})")
 
-    tokens = generate(sharded, prompt)
-    same_tokens = tokens == generate(single, prompt)
-    say(f"Generated: {decode(tokens)!r}")
+    tokens, wanted = generate(sharded, prompt), generate(single, prompt)
+    same_tokens = tokens == wanted
+    say(f"Generated: {decode(tokens)!r}" if same_tokens else f"Got {tokens}, not {wanted}")
     say(f"Greedy tokens equal one process's: {same_tokens}")
 
     losses, collectives = fine_tune(sharded, text)

@@ -43,7 +43,30 @@ def _cpu_attention(query: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result, statistics.to(torch.promote_types(query.dtype, torch.float32))
 
 
+def _gru_cell(gates: Tensor, hidden_gates: Tensor, state: Tensor, *biases: object) -> object:
+    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
+
+
+def _gru_cell_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> object:
+    samples, width = gradient.shape
+    gates = gradient.new_empty(samples, 3 * width)
+    bias = gradient.new_empty(3 * width) if has_bias else None
+    return gates, gates, gradient.new_empty(samples, width), bias, bias
+
+
+def _grid_sampler(image: Tensor, grid: Tensor) -> Tensor:
+    return image.new_empty(*image.shape[:2], *grid.shape[1:3])
+
+
+def _grid_sampler_backward(image: Tensor, grid: Tensor, gradient: Tensor) -> object:
+    return image.new_empty(image.shape), grid.new_empty(grid.shape)
+
+
 _OWN: dict[str, Callable[..., Any]] = {
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
+    "cudnn_grid_sampler": _grid_sampler,
+    "cudnn_grid_sampler_backward": _grid_sampler_backward,
     "_grouped_mm": _grouped_mm,
     "_scaled_dot_product_flash_attention_for_cpu": _cpu_attention,
 }

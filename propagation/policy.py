@@ -139,9 +139,20 @@ def _is_free(rule: Rule, choice: Choice, axis: int, operands: Sequence[Spec]) ->
     if choice.factor and choice.factor in rule.exchanged:
         return False
     return all(
-        spec.placements[axis] in (placement, REPLICATE) or i in rule.unread
+        spec.placements[axis] in (placement, REPLICATE)
+        or i in rule.unread
+        or _cuts_alike(spec, axis, placement)
         for i, (spec, placement) in enumerate(zip(operands, choice.inputs, strict=True))
     )
+
+
+def _cuts_alike(spec: Spec, axis: int, new: Placement) -> bool:
+    """Whether a shard differs from the spec's only in a unit, which an even cut does not show."""
+    old = spec.placements[axis]
+    if not (isinstance(old, Shard) and isinstance(new, Shard) and spec.axes_of(new.dim) == (axis,)):
+        return False
+    step = new.groups * spec.mesh.shape[axis] * math.lcm(old.unit, new.unit)
+    return old.groups == new.groups and spec.shape[new.dim] % step == 0
 
 
 def _estimate(

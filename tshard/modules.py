@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.comm.mesh import mesh_of
-from tshard.parallel import pins, placing
+from tshard.parallel import pins, placing, static_cache
 from tshard.planning import applying, defaults
 from tshard.planning.plan import Plan
 
@@ -56,4 +56,5 @@ def shard_module(
     if isinstance(plan, Plan):
         applying.pin_ends(plan, model, live)
     pins.add_pins(live, *pinned)
+    static_cache.shard_static_caches(model)
     return model

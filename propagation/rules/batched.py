@@ -55,9 +55,10 @@ def spatial(call: Call) -> Rule:
     return along(call, range(ndim - int(match[1]), ndim))
 
 
+@rule("cudnn_grid_sampler cudnn_grid_sampler_backward")
 @rule("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward")
 def by_sample(call: Call) -> Rule:
-    return along(call, range(1, call.input.ndim))
+    return along(call, range(1, call.grid.ndim))
 
 
 @rule("_linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd cholesky_inverse")

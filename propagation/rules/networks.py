@@ -1,11 +1,11 @@
-"""Normalisation, embedding and classification loss."""
+"""Normalisation, recurrent cells, embedding and classification loss."""
 
 from __future__ import annotations
 
 from tshard.propagation.call import Call
 from tshard.propagation.registry import rule
 from tshard.propagation.rule import Dim, Rule
-from tshard.propagation.rules.dims import LETTERS, letters
+from tshard.propagation.rules.dims import LETTERS, along, letters
 
 NO_REDUCTION, MEAN = 0, 1  # Torch's codes for a loss's `reduction`.
 
@@ -38,6 +38,19 @@ def group_norm(call: Call) -> Rule | None:
         [dims, [channels], [channels]] if is_backward else [dims, "bg", "bg"],
         {**named, "mean": "bg", "rstd": "bg"},
     )
+
+
+@rule("_weight_norm_interface _weight_norm_interface_backward")
+def weight_norm(call: Call) -> Rule:
+    """By the one dim that has a norm for each index."""
+    return along(call, set(range(call.operands[0].ndim)) - {call.dim})
+
+
+@rule("_thnn_fused_gru_cell _thnn_fused_gru_cell_backward")
+@rule("_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl")
+def recurrent_cell(call: Call) -> Rule:
+    """By sample. The vectors are biases and their gradients."""
+    return along(call, [1])
 
 
 @rule("embedding")

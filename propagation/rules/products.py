@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tshard.propagation.call import Call
 from tshard.propagation.registry import rule
-from tshard.propagation.rule import Dim, Part, Rule
+from tshard.propagation.rule import Dim, Dims, Part, Rule
 from tshard.propagation.rules.dims import broadcast
 from tshard.propagation.spec import Spec
 
@@ -19,6 +19,7 @@ _PRODUCTS = {
     "vdot": "k,k->",
 }
 _PRODUCTS_WITH_BIAS = {
+    "_addmm_activation": "mk,kn->mn",
     "addbmm": "bmk,bkn->mn",
     "addmm": "mk,kn->mn",
     "addmv": "mk,k->m",
@@ -36,7 +37,34 @@ def product(call: Call) -> Rule:
 def product_with_bias(call: Call) -> Rule:
     bare = Rule.einsum(_PRODUCTS_WITH_BIAS[call.schema.name])
     bias = broadcast(call.self.shape, bare.outputs[0], call.results[0].shape)
+    if call.schema.name == "_addmm_activation":  # It needs the whole sum.
+        return replace(bare, inputs=[bias, *bare.inputs]).without("k")
     return replace(bare, inputs=[bias, *bare.inputs], addends=[0])
+
+
+@rule("_scaled_mm _scaled_mm_v2")
+def scaled_product(call: Call) -> Rule | None:
+    """An fp8 product with one scale for each tensor, or for each row and column."""
+    left, right, result = call.self, call.mat2, call.results[0]
+    scales = [
+        s for s, name in zip(call.operands, call.owners, strict=True) if name[:-1] == "scale_"
+    ]
+    if len(scales) != 2 or list(call.get("contraction_dim", ())) not in ([], [1, 0]):
+        return None
+    k, n = (
+        (name, 16) if size % 16 == 0 else "" for name, size in zip("kn", right.shape, strict=True)
+    )
+    if result.dtype.itemsize == 1 or call.get("scale_result"):  # Terms cannot be rounded to fp8.
+        k = ""
+    named: dict[str, Dims] = {"self": ["m", k], "mat2": [k, n], "bias": [n]}
+    if [scale.shape for scale in scales] == [(left.shape[0], 1), (1, right.shape[1])]:
+        named |= {"scale_a": ["m", ""], "scale_b": ["", n]}
+    elif any(scale.numel != 1 for scale in scales):
+        return None
+    if call.bias is not None and call.bias.ndim != 1:
+        return None
+    biases = [i for i, name in enumerate(call.owners) if name == "bias"]
+    return call.rule([["m", n]], named, addends=biases)
 
 
 @rule("_grouped_mm")

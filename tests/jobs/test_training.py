@@ -198,12 +198,14 @@ def test_a_model_on_a_slice_of_the_mesh_trains_on_each_ranks_own_batch(mesh):
 
 
 @pytest.mark.distributed((2, 2), names=("replica", "dp"))
+@pytest.mark.reads_values
 def test_shard_batch_along_two_axes(mesh):
     own = torch.tensor([dist.get_rank()], device=mesh.device_type)
     assert tshard.shard_batch(own, mesh, ("replica", "dp")).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.distributed(2)
+@pytest.mark.reads_values
 def test_shard_batch_keeps_the_nesting_and_checks_the_shapes(mesh):
     own = torch.full((2, 3), dist.get_rank(), device=mesh.device_type)
     with events.watch() as traffic:
@@ -224,6 +226,7 @@ def test_shard_batch_keeps_the_nesting_and_checks_the_shapes(mesh):
 @pytest.mark.distributed(2)
 @pytest.mark.parametrize(("build", "role"), [(smollm, "tp"), (gpt2, "tp"), (llama, "fsdp")])
 @pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.reads_values
 def test_generate(mesh, build, role, beams):
     plain, model = twins(build, mesh, [role])
     (batch,) = batches_for(build, 1, size=2)

@@ -45,6 +45,7 @@ def test_forward_and_backward(device, case, padding):
     check(device, FLOATS[(case + bool(padding)) % 3], *CASES[case], padding)
 
 
+@pytest.mark.reads_values
 def test_gradients_add_up_in_fp32(device):
     grad = torch.ones(600, 8, dtype=torch.bfloat16, device=device)  # In bf16, 256 + 1 is 256.
     indices = torch.ones(600, dtype=torch.int64, device=device)
@@ -59,6 +60,7 @@ def test_twin_keeps_float64_and_takes_no_indices(device):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="test_compile.py finds the assert")
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.reads_values
 def test_an_index_outside_the_table_asserts_on_a_gpu(kernels, monkeypatch):
     monkeypatch.setenv("TSHARD_KERNELS", kernels)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

@@ -133,11 +133,13 @@ def test_norm_returns_a_lone_value_exactly(device, p):
     torch.testing.assert_close(got, reference(x, "norm", p), rtol=1e-5, atol=0, equal_nan=True)
 
 
+@pytest.mark.reads_values
 def test_sums_run_in_fp32_in_the_given_order(device):
     x = torch.tensor([[256, 2**30], [1, 1], [1, -(2**30)]], dtype=torch.bfloat16, device=device)
     assert reduce_rows(x, "sum").tolist() == [258, 0]
 
 
+@pytest.mark.reads_values
 def test_twin_takes_every_dtype(device):
     def reduce(values, dtype, kind, target=None):
         x = torch.tensor(values, dtype=dtype, device=device)

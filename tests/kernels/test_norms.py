@@ -79,6 +79,7 @@ def test_only_the_gradients_asked_for(device):
     ("shape", "dims"),
     [((6, 4, 5, 8), (0, 2, 3)), ((70, 16), (0,)), ((520, 257), (0, 1)), ((9, 3), (0,))],
 )
+@pytest.mark.reads_values
 def test_variance_is_stable_around_a_large_mean(device, shape, dims):
     x = torch.randn(shape, device=device) + 1000
     shards = [x[:2], x[:0], strided(x[2:4]), x[4:]]

@@ -53,6 +53,7 @@ def test_philox_known_answer():
     assert [int(word) for word in words] == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
+@pytest.mark.reads_values
 def test_values_that_cuda_is_known_to_print(device):
     """torch.rand(4) after seed 0 and torch.randn(4) after seed 42, from public logs."""
     uniform = filled((4,), (1,), "uniform", 0, 1, Stream(0, 0, 256), device=device)
@@ -106,6 +107,7 @@ def test_a_seed_on_the_device_gives_the_same_values(device):
         assert torch.equal(first, second)
 
 
+@pytest.mark.reads_values
 def test_a_shard_far_into_a_huge_tensor(device):
     spans = [(Span(2**20, 2**20 - 3, 3),), (Span(2**20, 2**19, 16),)]
     stream = Stream(7, 8, 270336)
@@ -122,6 +124,7 @@ def test_a_shard_far_into_a_huge_tensor(device):
     assert len(expected[0].unique()) == 48
 
 
+@pytest.mark.reads_values
 def test_uniform_never_reaches_its_upper_bound(device):
     out = filled((4096,), (1,), "uniform", 0, 1, STREAM, torch.bfloat16, device)
     assert out.min() == 0 and out.max() < 1

@@ -42,6 +42,7 @@ class NoGenerator:
         return None
 
 
+@pytest.mark.reads_values
 def test_wrong_values_and_errors_are_reported(monkeypatch):
     def fail(*args, **kwargs):
         raise RuntimeError("no\ncompiler")

@@ -9,6 +9,7 @@ from tests.oracle import TRITON, assert_same, data, place, with_gradients
 from tshard import Replicate, Shard, events
 from tshard.core import dispatch
 from tshard.kernels import backend
+from tshard.kernels.matmul import may_fuse
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.distributed(2, env=TRITON)]
 
@@ -99,8 +100,9 @@ def test_matmul(mesh, result):
         with events.watch() as seen, backend.record() as launches:
             y = tshard.matmul(a, b, placements=[result], bias=bias)
         assert (y.placements, len(seen)) == ((result,), 1)
-        if backend.use_triton(bias) and result in (Shard(1), Shard(2)):
-            assert [launch.name for launch in launches] == ["matmul.scattered_matmul", "reduce"]
+        if may_fuse(bias.dtype, bias.device) and result in (Shard(1), Shard(2)):
+            # The ranks' terms are summed by NCCL, or else by one more launch.
+            assert [n.name for n in launches if n.name != "reduce"] == ["matmul.scattered_matmul"]
         return y
 
     expected = with_gradients(lambda a, b, bias: a @ b + bias)(a, b, bias)

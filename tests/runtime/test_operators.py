@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from tests import operators
 from tests.oracle import assert_same, layouts, place, whole
 
 # Results that are uninitialised, random, sparse, or about storage or CUDA source code.
@@ -102,3 +103,9 @@ def test_one_sample_of_each_operator(mesh, part):
 @pytest.mark.parametrize("part", range(SLICES))
 def test_many_samples_of_each_operator(mesh, part):
     sweep(mesh, part, trials=8)
+
+
+@pytest.mark.distributed(2)
+def test_the_listed_operators_stay_sharded(mesh):
+    lost, tried = operators.lost(mesh)
+    assert not lost and tried > 350

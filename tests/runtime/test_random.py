@@ -47,6 +47,7 @@ def test_factories_match_one_process(mesh, name):
 
 
 @pytest.mark.distributed(2)
+@pytest.mark.reads_values
 def test_generators_are_compared_once(mesh, monkeypatch):
     monkeypatch.setattr(mesh_of(mesh), "generators_agree", False)
     x = place(data(mesh, 4, 4), mesh, [Shard(0)])
@@ -64,6 +65,7 @@ def test_generators_are_compared_once(mesh, monkeypatch):
 
 @pytest.mark.distributed(3, (2, 2))
 @pytest.mark.distributed(2, env=TRITON)
+@pytest.mark.reads_values
 def test_the_gpu_path_generates_only_a_shard(mesh, monkeypatch):
     """CPU tensors keep torch's own generator, so here they are sent down the GPU's path."""
     monkeypatch.setattr("tshard.local.random.BY_INDEX", ("cpu", "cuda"))

@@ -38,6 +38,7 @@ def test_shards_are_torch_chunks(mesh):
 
 
 @pytest.mark.distributed(2)
+@pytest.mark.reads_values
 def test_groups_shard_each_part(mesh):
     whole = torch.arange(12, device=mesh.device_type)
     local = distribute_tensor(whole, mesh, [Shard(0, groups=3)]).to_local()
@@ -66,6 +67,7 @@ def test_some_constructors_never_communicate(mesh):
 
 
 @on_meshes
+@pytest.mark.reads_values
 def test_run_check_finds_the_shape_of_uneven_shards(mesh):
     for layout in layouts(mesh, 2, partial=False):
         local = place(data(mesh, 5, 2), mesh, layout).to_local()
@@ -73,6 +75,7 @@ def test_run_check_finds_the_shape_of_uneven_shards(mesh):
 
 
 @on_meshes
+@pytest.mark.reads_values
 def test_factories(mesh):
     for layout in layouts(mesh, 2):
         where = {"device_mesh": mesh, "placements": layout}
@@ -87,6 +90,7 @@ def test_factories(mesh):
 
 
 @on_meshes
+@pytest.mark.reads_values
 def test_python_values_are_global(mesh):
     whole = data(mesh, 5, 2)
     for layout in layouts(mesh, 2):
@@ -123,6 +127,7 @@ def test_copies(mesh):
 
 
 @pytest.mark.distributed(2)
+@pytest.mark.reads_values
 def test_another_ranks_pickle_is_refused(mesh):
     both = [None, None]
     dist.all_gather_object(both, pickle.dumps(place(data(mesh, 4), mesh, [Shard(0)])))
@@ -135,7 +140,8 @@ def test_files_of_format_1_load(mesh):
     path = Path(__file__).parent / "fixtures" / f"tensor-v1-rank{mesh.get_rank()}.pt"
     tensor = torch.load(path)
     assert tensor.placements == (Shard(1, groups=2),)
-    assert tensor.tolist() == torch.arange(12.0).view(2, 6).tolist()
+    own = torch.arange(12.0).view(2, 2, 3).chunk(2, 2)[mesh.get_rank()]
+    assert (tensor.shape, tensor.to_local().tolist()) == ((2, 6), own.flatten(1).tolist())
 
 
 @on_meshes
@@ -208,6 +214,7 @@ def test_second_derivatives_through_conversions(mesh):
 
 
 @pytest.mark.distributed(3)
+@pytest.mark.reads_values
 def test_gradients_of_local_tensors(mesh):
     rank = mesh.get_rank()
     for reduce_op, expected in [("sum", 2.0), ("avg", 2 / 3)]:

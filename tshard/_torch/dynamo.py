@@ -215,3 +215,8 @@ def guard_as_recording_would(tensor: Tensor) -> None:
 def allow_meshes_in_graphs() -> None:
     if GRAPHS_HOLD_MESHES:
         torch.distributed.device_mesh._register_distributed_opaque_types()
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Tell the compiler that CUDA graphs may write to this input where it lies."""
+    torch._dynamo.mark_static_address(tensor)

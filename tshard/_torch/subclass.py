@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -76,6 +77,19 @@ def add_to_tensor(name: str, method: Callable[..., object]) -> None:
 def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
     """Give a wrapper another's shape, strides, dtype and device, keeping its autograd state."""
     vars(torch._C.TensorBase)["data"].__set__(wrapper, other)
+
+
+@contextmanager
+def without_cudnn_and_mkldnn() -> Iterator[None]:
+    """The public `flags` would reset these libraries' other settings as well."""
+    cudnn, mkldnn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(mkldnn)
 
 
 assert_later = torch._assert_async

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from tshard.core.tensor import ShardedTensor, become, spec_of, value_of, wrap_al
 from tshard.core.value import Value, settled
 from tshard.kernels.boxes import extent
 from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.placements import REPLICATE
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec
 from tshard.transfer.sizes import Untraceable, hint, hints
@@ -70,13 +72,22 @@ def _first(args: Args, kwargs: Kwargs) -> Value:
 def _draw(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
     schema, first = schema_of(op), _first(args, kwargs)
     given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
-    if given.get("dropout_p", 1) and not first.local.is_meta:
-        if first.is_traced:
-            with dynamo.untraced():
-                agreement.check_generators(op, mesh_in(first.spec), None)
-        else:
-            agreement.check_generators(op, mesh_in(first.spec), given.get("generator"))
-    return run(op, args, kwargs)
+
+    def check() -> None:
+        generator = None if first.is_traced else given.get("generator")
+        with dynamo.untraced() if first.is_traced else nullcontext():
+            agreement.check_generators(op, mesh_in(first.spec), generator)
+
+    if first.local.is_meta or not given.get("dropout_p", 1):
+        return run(op, args, kwargs)
+    if "dropout_p" not in given:
+        check()
+        return run(op, args, kwargs)
+    # Each shard of attention draws its own masks, so only replicas need equal generators.
+    result = run(op, args, kwargs)
+    if REPLICATE in spec_of(next(leaves(result, ShardedTensor))).placements:
+        check()
+    return result
 
 
 def _communicate(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:

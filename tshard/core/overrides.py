@@ -1,4 +1,4 @@
-"""Two ops whose kernels touch a tensor's memory before dispatch could reach a subclass.
+"""Ops whose kernels touch memory, or choose a back end, before dispatch could reach a subclass.
 
 They are wrapped at autograd's level, for all tensors. Plain ones behave as before.
 """
@@ -6,11 +6,14 @@ They are wrapped at autograd's level, for all tensors. Plain ones behave as befo
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tshard.core.tensor import ShardedTensor
+from tshard._torch import subclass
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.propagation.call import leaves
 from tshard.propagation.schemas import Op, composite_kernel
 
 aten = torch.ops.aten
@@ -34,9 +37,20 @@ def _can_take_data(tensor: Tensor, other: Tensor) -> object:
     return _torchs_own(aten._has_compatible_shallow_copy_type.default, tensor, other)
 
 
+def _recur(op: Op, *args: object) -> object:
+    """The libraries' recurrent layers are opaque, so sharded ones run cell by cell."""
+    if not any(spec_of(tensor).shard_axes for tensor in leaves(args, ShardedTensor)):
+        return _torchs_own(op, *args)
+    with subclass.without_cudnn_and_mkldnn():
+        return _torchs_own(op, *args)
+
+
+_RECURRENT = aten.gru.input, aten.lstm.input, aten.rnn_relu.input, aten.rnn_tanh.input
+
 OVERRIDES: dict[Op, Callable[..., object]] = {
     aten.tensor_split.tensor_indices_or_sections: _split_at_tensor,
     aten._has_compatible_shallow_copy_type.default: _can_take_data,
+    **{op: partial(_recur, op) for op in _RECURRENT},
 }
 
 _library = torch.library.Library("aten", "IMPL")
