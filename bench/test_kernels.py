@@ -250,9 +250,9 @@ def dtensor_op(mesh, op):
     return {
         "log_softmax": lambda: x.log_softmax(1),
         "softmax backward": lambda: torch.ops.aten._softmax_backward_data(x, x, 1, DTYPE),
-        "uniform_": x.uniform_,
-        "normal_": x.normal_,
-        "dropout": lambda: torch.native_dropout(x, 0.1, True),
+        "uniform_": x.to_local().uniform_,
+        "normal_": x.to_local().normal_,
+        "dropout": lambda: torch.native_dropout(x.to_local(), 0.1, True),
     }[op]
 
 

@@ -18,8 +18,10 @@ def run(*arguments, gpus, folder):
     variables = {
         "DOUBLE_GPUS": str(gpus),
         "PYTHONPATH": str(ROOT / "tests/cuda/no_values"),
-        "PYTEST_ADDOPTS": "-m 'not slow and not reads_values'",
+        "PYTEST_ADDOPTS": "-m 'not slow and not reads_values' -p no:benchmark",
     }
+    if gpus == 1:  # The slow run has the other meshes.
+        variables["PYTEST_ADDOPTS"] += " -k 'not mesh3 and not mesh2x2'"
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,

@@ -49,7 +49,10 @@ def storage_of(tensor: ShardedTensor) -> torch.UntypedStorage:
 
 
 def data_ptr(tensor: ShardedTensor) -> int:
-    caller = sys._getframe(1).f_globals.get("__name__", "")
+    frame = sys._getframe(1)
+    if "__name__" not in frame.f_globals:  # Generated code, such as Triton's binder of arguments.
+        frame = frame.f_back or frame
+    caller = frame.f_globals.get("__name__", "")
     if caller.startswith(_READERS):
         raise TypeError(
             f"{caller} needs one block of memory, which {spec_of(tensor)} does not have; pass it "
