@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 
 import tshard
 from tests.jobs.support import (
@@ -14,6 +15,7 @@ from tests.jobs.support import (
     kinds,
     llama,
     on_device,
+    smollm,
     spread,
     train,
     twins,
@@ -142,3 +144,14 @@ def test_lora(mesh, role, adapters_first):
     merged = tshard.full_state_dict(model.merge_and_unload())
     expected = plain.merge_and_unload().cpu().state_dict()
     torch.testing.assert_close(merged, expected, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.distributed(3)
+def test_a_static_cache_is_sharded_by_head(mesh):
+    plain, model = twins(smollm, mesh, ["tp"])
+    prompt = next(batches_for(smollm))["input_ids"][:, :5].to(mesh.device_type)
+    options = {"do_sample": False, "min_new_tokens": 3, "max_new_tokens": 3}
+    cache = transformers.StaticCache(config=model.config, max_cache_len=8)
+    actual = model.eval().generate(prompt, past_key_values=cache, **options)
+    assert torch.equal(whole(actual), plain.eval().generate(prompt, **options))
+    assert {layer.values.to_local().shape[1] for layer in cache.layers} == {1}

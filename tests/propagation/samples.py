@@ -183,6 +183,12 @@ def _our_samples():
     yield attend, x(2, 4, 3, 4), x(2, 4, 5, 4), x(2, 4, 5, 4), data(2, 1, 3, 5)
     yield torch.native_dropout, x(4, 5), 0.5, True
     yield torch.addmm, x(6), x(5, 4), x(4, 6)
+    yield torch._addmm_activation, data(6), data(5, 4), data(4, 6)
+    yield torch._weight_norm, x(5, 4), x(5, 1), 0
+    fp8 = data(5, 32).to(torch.float8_e4m3fn), data(48, 32).to(torch.float8_e4m3fn).t()
+    scaled = functools.partial(torch._scaled_mm, out_dtype=torch.float32)
+    yield scaled, *fp8, data(1), data(1), data(48)
+    yield scaled, *fp8, data(5, 1), data(1, 48)
     yield torch._int_mm, ints(9, 5, 4).char(), ints(9, 4, 6).char()
     offsets = torch.tensor([4, 12], dtype=torch.int32)
     yield torch._grouped_mm, data(12, 16), data(2, 16, 8), offsets

@@ -19,12 +19,17 @@ FUNCTIONS = {
     f"{function.__module__.rpartition('.')[2]}.{function.__name__}": function
     for function in [*registry.by_name.values(), *(function for _, function in registry.families)]
 }
+del FUNCTIONS["networks.recurrent_cell"]  # Only CUDA has these ops; tests/gpu checks them.
 GPU_ATTENTION = [f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "efficient", "flash")]
 NO_CPU_KERNEL = {
     *GPU_ATTENTION,
     *(name + "_backward" for name in GPU_ATTENTION),
     "_fused_rms_norm",  # CUDA builds have a kernel; test_call_sites.py runs both.
     "_fused_rms_norm_backward",
+    "_scaled_mm_v2",
+    *("_thnn_fused_gru_cell", "_thnn_fused_gru_cell_backward"),
+    *("_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"),
+    *("cudnn_grid_sampler", "cudnn_grid_sampler_backward"),
     "max_pool2d_backward",
 }
 

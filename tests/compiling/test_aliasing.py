@@ -1,0 +1,45 @@
+"""Tensors that share memory on one device do so into, out of and between graphs."""
+
+import pytest
+import torch
+
+from tests.compiling.graphs import Compiled
+from tests.oracle import assert_same, data, place
+from tshard import Shard
+
+
+def two_inputs(compile, x):
+    return compile(lambda base, part: (base.add_(1), part * 2)[1])(x, x[2:])
+
+
+def returned_view(compile, x):
+    return compile(lambda x: x.neg_()[2])(x).fill_(5)
+
+
+def view_before_a_write(compile, x):
+    return compile(lambda x: (x.unbind(0)[1], x.mul_(3))[0])(x)
+
+
+def write_after_a_break(compile, x):
+    def function(x):
+        column = x[:, 1]
+        torch._dynamo.graph_break()
+        return column.add_(1)
+
+    return compile(function)(x)
+
+
+def merged_windows(compile, x):
+    return compile(lambda x: x.unfold(0, 2, 1).reshape(-1) + 0)(x)
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    "program", [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
+)
+def test_aliases(mesh, program, dim):
+    x = data(mesh, 5, 4)
+    sharded = place(x, mesh, [Shard(dim)])
+    actual = program(lambda function: Compiled(function, fullgraph=False), sharded)
+    assert_same([actual, sharded], [program(lambda function: function, x), x])
