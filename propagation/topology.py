@@ -19,6 +19,7 @@ class Topology:
     """
 
     device_type = "cuda"
+    most_ranks: float = 1 << 20  # Above any cluster. Costs and pictures take memory for each rank.
 
     def __init__(
         self,
@@ -32,6 +33,8 @@ class Topology:
         self.size = math.prod(self.shape)
         if not self.shape or min(self.shape) < 1:
             raise ValueError(f"a mesh needs at least one axis, and positive sizes; got {shape}")
+        if self.size > self.most_ranks:
+            raise ValueError(f"a mesh has at most {self.most_ranks:,} ranks, not {self.size:,}")
         if isinstance(hosts, int):
             if hosts < 1:
                 raise ValueError(f"a host holds at least one rank; got hosts={hosts}")

@@ -7,7 +7,7 @@ from tshard.checkpoint.export import full_state_dict, save_safetensors
 from tshard.checkpoint.job import CheckpointError
 from tshard.checkpoint.materialize import init_parameters
 from tshard.checkpoint.reading import load_safetensors
-from tshard.checkpoint.training import load_checkpoint, save_checkpoint
+from tshard.checkpoint.training import PendingSave, load_checkpoint, save_checkpoint
 from tshard.comm.agreement import RanksDisagree
 from tshard.comm.costs import set_profile
 from tshard.core.creation import (
@@ -24,6 +24,7 @@ from tshard.core.execution import GatherWarning
 from tshard.core.fused_matmul import matmul
 from tshard.core.tensor import ShardedTensor
 from tshard.display.pictures import draw
+from tshard.integrations import pretrained as _pretrained  # noqa: F401  (Adds its hooks.)
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.modules import shard_module
 from tshard.planning.making import complete_plan, make_plan
@@ -54,6 +55,7 @@ __all__ = [
     "Link",
     "MemoryBudgetError",
     "Partial",
+    "PendingSave",
     "Placement",
     "Plan",
     "RanksDisagree",

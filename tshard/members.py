@@ -15,14 +15,26 @@ from torch.autograd.function import FunctionMeta
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard import pickling
-from tshard._torch import dynamo, subclass
+from tshard._torch import autograd, dynamo, objects, subclass
 from tshard.checkpoint import chunks
 from tshard.comm.mesh import mesh_in, mesh_of
 from tshard.compiling import dispatch as traced_dispatch
 from tshard.compiling import joining as traced_joining
 from tshard.compiling import protocol
-from tshard.core import addresses, conversions, creation, dispatch, gradients, joining, shortcuts
-from tshard.core.tensor import ShardedTensor, become, on_traced, spec_of, value_of
+from tshard.core import (
+    addresses,
+    conversions,
+    creation,
+    dispatch,
+    gradients,
+    higher_order,
+    joining,
+    shortcuts,
+    transforms,
+)
+from tshard.core.identity import mark_parameter, take_over
+from tshard.core.tensor import ShardedTensor, become, on_traced, spec_of
+from tshard.parallel import staying
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -48,19 +60,26 @@ def from_local(
     Uneven shards need `shape`, or `run_check`, which compares the ranks' shards and gives
     replicas the first one's values.
     """
-    join = traced_joining.from_local if torch.compiler.is_compiling() else joining.from_local
+    if torch.compiler.is_compiling():
+        join = traced_joining.from_local
+    else:
+        join = transforms.from_local if autograd.is_transforming() else joining.from_local
     return join(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
 
 
 @_method
 def to_local(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
     """This rank's shard, sharing its memory. `grad_placements` describe its gradient."""
+    if autograd.is_transforming():
+        return transforms.to_local(self, grad_placements=grad_placements)
     return conversions.to_local(self, grad_placements)
 
 
 @_method
 def full_tensor(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
     """The whole tensor, as a plain one. Every rank of the mesh must call this."""
+    if autograd.is_transforming():
+        return transforms.full_tensor(self, grad_placements=grad_placements)
     return conversions.to_local(conversions.redistribute(self), grad_placements)
 
 
@@ -80,6 +99,8 @@ def redistribute(
     """
     if placements is None:
         raise ValueError(f"redistribute of {spec_of(self)} needs placements")
+    if autograd.is_transforming():
+        return transforms.redistribute(self, device_mesh, placements, forward_dtype=forward_dtype)
     mesh = mesh_in(self._value.spec)
     if device_mesh is not None and device_mesh is not mesh.device_mesh:
         mesh = (traced_joining.mesh_in_graph if self._value.is_traced else mesh_of)(device_mesh)
@@ -137,24 +158,15 @@ def __repr__(self: ShardedTensor) -> str:
 
 
 def _set_data(self: ShardedTensor, other: Tensor) -> None:
-    become(self, conversions.laid_out_like(other, spec_of(self)))
+    become(self, conversions.resized_like(other, spec_of(self)))
     if self._is_marked_parameter:
-        _mark_parameter(self, True)
+        mark_parameter(self, True)
 
 
 def _set_gradient(self: ShardedTensor, gradient: Tensor | None = None) -> None:
     subclass.set_gradient(self, gradient)
     if gradient is not None:
         self._given_gradient = weakref.ref(gradient)
-
-
-def _mark_parameter(self: ShardedTensor, flag: bool) -> None:
-    """`nn.Parameter` sets `_is_param` on subclasses, and `isinstance` reads it."""
-    value = value_of(self)
-    if value.spec.is_parameter != flag and not value.is_traced:
-        self._value = value.view(value.spec.replace(is_parameter=flag), value.local, value.offset)
-    self._is_marked_parameter = flag
-    gradients.watch_leaf(self)
 
 
 @_method
@@ -170,9 +182,9 @@ def __deepcopy__(self: ShardedTensor, memo: dict[int, object]) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
     twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
-    memo[id(self)] = twin
+    twin.__class__, memo[id(self)] = type(self), twin
     if self._is_marked_parameter:
-        _mark_parameter(twin, True)
+        mark_parameter(twin, True)
     elif self.grad is not None:
         twin.grad = copy.deepcopy(self.grad, memo)
     own = ShardedTensor.__annotations__.keys() | vars(ShardedTensor).keys()
@@ -197,7 +209,7 @@ _MEMBERS: dict[str, object] = {
     "from_local": staticmethod(from_local),
     "data": property(subclass.get_data, _set_data),
     "grad": property(subclass.get_gradient, _set_gradient, _set_gradient),
-    "_is_param": property(lambda self: self._is_marked_parameter, _mark_parameter),
+    "_is_param": property(lambda self: self._is_marked_parameter, mark_parameter),
     "__reduce_ex__": lambda self, protocol: pickling.reduce(self),
     # Memory.
     **dict.fromkeys(("__dlpack__", "apply_", "share_memory_"), _needs_memory),
@@ -210,7 +222,7 @@ _MEMBERS: dict[str, object] = {
     # The protocol of torch.compile.
     "_shard": property(protocol.lend_shard, protocol.replace_shard),
     "__tensor_flatten__": protocol.flatten,
-    "__tensor_unflatten__": subclass.HiddenFromModuleTo(protocol.unflatten),
+    "__tensor_unflatten__": subclass.HiddenFromModuleTo(protocol.unflatten_as),
     "__coerce_tangent_metadata__": protocol.guess_gradient,
     "_stable_hash_for_caching": protocol.cache_key,
     "_is_view": protocol.is_view,
@@ -225,6 +237,10 @@ subclass.allow_in_foreach(ShardedTensor)
 # For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
 subclass.add_to_tensor("__coerce_same_metadata_as_tangent__", protocol.conform_gradient)
 protocol.allow_in_graphs()
+objects.on_setting_data(ShardedTensor, take_over)
+objects.add_base_to_tensor(transforms.MembersOfWrappers)
+higher_order.install()
+staying.install()
 
 
 def _functions_of(module: ModuleType) -> Iterator[Callable[..., object]]:
@@ -237,8 +253,17 @@ def _functions_of(module: ModuleType) -> Iterator[Callable[..., object]]:
 
 
 # After a graph break Dynamo would try to compile the engine itself, from wherever it is entered.
-for _module in (addresses, conversions, creation, dispatch, gradients, joining, protocol):
+for _module in (
+    addresses,
+    conversions,
+    creation,
+    dispatch,
+    gradients,
+    higher_order,
+    joining,
+    protocol,
+):
     for _function in _functions_of(_module):
         dynamo.keep_from_dynamo(_function)
-for _function in (to_local, full_tensor, redistribute, _set_data, _set_gradient, _mark_parameter):
+for _function in (to_local, full_tensor, redistribute, _set_data, _set_gradient, mark_parameter):
     dynamo.never_compile_alone(_function)

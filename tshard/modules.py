@@ -26,7 +26,7 @@ def shard_module(
     fully_shard: int | str | None = None,
     src_data_rank: int | None = 0,
 ) -> _M:
-    """Shard a model's parameters in place, and return it. Make the optimizer afterwards.
+    """Shard a model's parameters in place, and return it. Each stays the same object.
 
     `plan` maps glob patterns of parameter names to placements; other parameters are replicated,
     and tied ones stay tied. Buffers stay plain. Values come from `src_data_rank`, as in

@@ -6,6 +6,7 @@ three groups of a fused weight come from the split after it, so they spread to a
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,8 +19,13 @@ from tshard.propagation.rule import Choice
 from tshard.propagation.spec import Spec
 from tshard.propagation.topology import Topology
 
+
+class _Unlimited(Topology):
+    most_ranks = math.inf
+
+
 # No dim divides evenly among this many ranks, so specs on it keep each cut's groups and unit.
-_ANY_AXIS = Topology(2**61 - 1)
+_ANY_AXIS = _Unlimited(2**61 - 1)
 
 
 class Edge(NamedTuple):

@@ -2,7 +2,7 @@
 
 A one-axis mesh or a small graph is solved outright. Otherwise the joint program is too large, so
 each round solves one axis exactly while the others stay put, or several axes that act as one,
-until no round can improve. The time limit ends the search only once some plan fits.
+until no round can improve. The time limit ends it once some plan fits, or no round finds one.
 """
 
 from __future__ import annotations
@@ -77,10 +77,14 @@ class Search:
         best = self._descend(best, budget)
         if best.peak > budget:
             least = self._smallest()
+            if self._timed_out:
+                least = _best([least, best], 0)
             if least.peak > budget:
+                late = ", as far as the time limit let the search go" if self._timed_out else ""
                 raise MemoryBudgetError(
                     f"no plan fits in {budget:,.0f} bytes per rank; the least that fits is "
-                    f"{least.peak:,} bytes. Raise the budget, or use more ranks or a smaller batch",
+                    f"{least.peak:,} bytes{late}. Raise the budget, or use more ranks or a "
+                    "smaller batch",
                     least.peak,
                 )
             best = self._descend(least, budget)
@@ -148,10 +152,10 @@ class Search:
                 until = deadline
 
     def _smallest(self) -> Candidate:
-        """It does not depend on the budget, so a budget of this size is sure to be met."""
+        """It does not depend on the budget, so a budget of this size is met, given time."""
         best, pending = self._start, self._rounds[::-1]
         self._peaks.clear()
-        while pending:
+        while pending and not self._is_late():
             free = pending.pop(0)
             before, best = best, self._shrink(best, free)
             if best.peak < before.peak:
@@ -163,11 +167,14 @@ class Search:
         options = space.options([best.assignment], free)
         sizes, times = list(map(len, options)), space.time_tables(options)
         self._watch(space.usage(best.assignment), best.peak - 1)
-        while True:
+        while not self._is_late():
             self._report(f"looking for the least memory, so far {best.peak / 2**20:,.1f} MiB")
             peaks = sorted(self._peaks)
             loads = [space.memory_tables(options, position) for position in peaks]
-            picks = lightest(sizes, loads, self._memory_gap)
+            picks, is_optimal = lightest(sizes, loads, self._memory_gap, self._deadline)
+            if picks is None or not is_optimal:
+                self._timed_out = True
+                return best if picks is None else _best([best, self._picked(options, picks)], 0)
             bound = space.usage(self._picked(options, picks).assignment)[peaks].max()
             bound *= 1 + self._memory_gap
             if best.peak <= bound:
@@ -176,7 +183,13 @@ class Search:
             found = self._picked(options, cheapest(sizes, times, loads, bound, 0).picks or picks)
             best = _best([best, found], 0)
             if not self._watch(space.usage(found.assignment), bound):
-                return best
+                break
+        return best
+
+    def _is_late(self) -> bool:
+        is_late = time.monotonic() > self._deadline
+        self._timed_out |= is_late
+        return is_late
 
     def _picked(self, options: Options, picks: Sequence[int]) -> Candidate:
         return self._judge([each[pick] for each, pick in zip(options, picks, strict=True)])

@@ -60,9 +60,9 @@ def cheapest(
     return answer
 
 
-def lightest(sizes: Sequence[int], loads: Sequence[Tables], gap: float) -> list[int]:
-    """The picks that make the largest load least, to within the fraction `gap`."""
-    return _Program(sizes, [Tables(), *loads]).lightest(gap)
+def lightest(sizes: Sequence[int], loads: Sequence[Tables], gap: float, deadline: float) -> Answer:
+    """The picks that make the largest load least, to within the fraction `gap`, if time allows."""
+    return _Program(sizes, [Tables(), *loads]).lightest(gap, deadline)
 
 
 def _eliminate(
@@ -138,10 +138,12 @@ class _Program:
         self._unit = max(dense[1:].max(initial=0) / 1e5, 1)
         self._loads = dense[1:] / self._unit
 
-    def lightest(self, gap: float) -> list[int]:
+    def lightest(self, gap: float, deadline: float) -> Answer:
         self._cost[0], self._loads[:, 0] = 1, -1
-        return self._picks(
-            self._run(np.ones(len(self._cost), dtype=bool), 0, {"mip_rel_gap": gap}).x
+        options = {"mip_rel_gap": gap, "time_limit": max(deadline - time.monotonic(), 1e-3)}
+        found = self._run(np.ones(len(self._cost), dtype=bool), 0, options)
+        return Answer(
+            None if found.x is None else self._picks(found.x), found.status != _OUT_OF_TIME
         )
 
     def cheapest(self, limit: float, deadline: float) -> Answer:

@@ -19,7 +19,9 @@ def sweep(program, mesh, placements, shapes, **options):
 
 
 @pytest.mark.distributed(2)
-@pytest.mark.parametrize("placement", [P, S0, S1, S2])
+@pytest.mark.parametrize(
+    "placement", [S1, *(pytest.param(p, marks=pytest.mark.slow) for p in (P, S0, S2))]
+)
 def test_even_sizes_share_a_graph(mesh, placement):
     def program(x):
         rows = x.reshape(-1, x.shape[2]).relu()

@@ -69,9 +69,10 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("build", "parallelism", "lengths"),
     [
-        (llama, "tensor", [10, 7, 13]),
-        (gpt2, "tensor", [10]),
-        (gpt2, "data", [10, 7]),
+        (llama, "tensor", [10, 7]),
+        slow(llama, "tensor", [10, 7, 13]),
+        (gpt2, "data", [10]),
+        slow(gpt2, "data", [10, 7]),
         slow(gpt2, "tensor", [10, 7]),
         slow(llama, "data", [10, 7]),
     ],
@@ -94,7 +95,7 @@ def test_data_and_tensor_parallelism_together(mesh):
 @pytest.mark.distributed(2, timeout=1200)
 @pytest.mark.parametrize(
     ("build", "parallelism", "lengths"),
-    [(gpt2, "tensor", [10, 7]), slow(llama, "tensor", [10, 7]), slow(llama, "data", [10])],
+    [slow(gpt2, "tensor", [10, 7]), slow(llama, "tensor", [10, 7]), slow(llama, "data", [10])],
 )
 def test_inductor(mesh, build, parallelism, lengths):
     torch.compiler.reset()

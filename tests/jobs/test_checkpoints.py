@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -172,33 +173,29 @@ def test_a_save_that_fails_at_any_point_leaves_the_last_one_whole(mesh, tmp_path
                 tshard.save_checkpoint(tmp_path, model, extra="second")
         assert tshard.load_checkpoint(tmp_path, model) == "first"
         torch.testing.assert_close(tshard.full_state_dict(model), expected)
-    tshard.save_checkpoint(tmp_path, model, extra="third")
-    assert len(list(tmp_path.iterdir())) == 2
+        assert len(list(tmp_path.iterdir())) == 2  # Else retries on a full disk could not recover.
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_save_that_is_killed_leaves_the_last_one_whole(tmp_path):
-    model = small()
-    tshard.save_checkpoint(tmp_path, model, extra=0)
-    for survived in range(100):  # Die at each step that reaches the disk, until none is left.
-        if (child := os.fork()) == 0:
-            steps = iter(range(survived))
-            os.fsync = lambda _, steps=steps: next(steps, None) is None and os._exit(9)
-            try:
-                nn.init.constant_(model[0].weight, 7)
-                tshard.save_checkpoint(tmp_path, model, extra=7)
-                os._exit(0)
-            finally:
-                os._exit(1)
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        loaded = small()
-        is_new = tshard.load_checkpoint(tmp_path, loaded) == 7
-        assert torch.equal(loaded[0].weight, model[0].weight * (not is_new) + 7 * is_new)
-        if code != 9:
-            break
-    assert (code, is_new) == (0, True)
-    assert survived >= 4
+@pytest.mark.distributed(2)
+def test_training_goes_on_during_an_asynchronous_save(mesh, tmp_path, monkeypatch):
+    model, may_write, save = small(mesh), threading.Event(), torch.save
+    expected, extra = tshard.full_state_dict(model), {"step": 1}
+    monkeypatch.setattr(torch, "save", lambda *args, **kw: may_write.wait() and save(*args, **kw))
+    pending = tshard.save_checkpoint(tmp_path, model, extra=extra, asynchronous=True)
+    extra["step"] = nn.init.zeros_(model[0].weight).sum().item()
+    may_write.set()
+    pending.wait()
+    assert tshard.load_checkpoint(tmp_path, model) == {"step": 1}
+    torch.testing.assert_close(tshard.full_state_dict(model), expected)
+
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(torch, "save", lambda *args, **kw: 1 / 0)
+    with pytest.raises(CheckpointError, match="on rank 1: division"):
+        tshard.save_checkpoint(tmp_path, model, asynchronous=True).wait()
+    tshard.save_checkpoint(tmp_path, model, asynchronous=True)
+    with pytest.raises(CheckpointError, match="on rank 1: division"):
+        tshard.save_checkpoint(tmp_path / "next", model)
+    assert tshard.load_checkpoint(tmp_path, model) == {"step": 1}
 
 
 @pytest.mark.distributed(2)
@@ -279,9 +276,7 @@ def test_a_checkpoint_fills_a_meta_model(mesh, tmp_path):
     shard(empty, smollm, mesh, ["fsdp"])
     with pytest.raises(CheckpointError, match="no values yet"):
         tshard.save_checkpoint(tmp_path, empty)
-    with pytest.raises(CheckpointError, match="before making the optimizer"):
-        tshard.load_checkpoint(tmp_path, empty, adamw(empty))
-    tshard.load_checkpoint(tmp_path, empty)
+    tshard.load_checkpoint(tmp_path, empty, adamw(empty))
     batch = on_device(next(batches_for(smollm)), mesh)
     torch.testing.assert_close(whole(empty(**batch).logits), plain(**batch).logits)
 

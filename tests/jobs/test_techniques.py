@@ -154,4 +154,4 @@ def test_a_static_cache_is_sharded_by_head(mesh):
     cache = transformers.StaticCache(config=model.config, max_cache_len=8)
     actual = model.eval().generate(prompt, past_key_values=cache, **options)
     assert torch.equal(whole(actual), plain.eval().generate(prompt, **options))
-    assert {layer.values.to_local().shape[1] for layer in cache.layers} == {1}
+    assert {layer.values.placements for layer in cache.layers} == {(Shard(1),)}

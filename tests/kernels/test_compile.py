@@ -38,7 +38,10 @@ def build(target, dtype, tokens, width):
     return {name: compiled(target, call) for name, call in calls.items()}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+EACH_TARGET = [t if t == "sm_90" else pytest.param(t, marks=pytest.mark.slow) for t in TARGETS]
+
+
+@pytest.mark.parametrize("target", EACH_TARGET)
 def test_every_kernel_compiles_without_spills(target):
     for name, binary in build(target, torch.bfloat16, 16, 512).items():
         used = binary.resources()
@@ -96,7 +99,7 @@ def test_philox_uses_all_four_words_where_the_layout_allows():
     assert 0 < 3.5 * max(multiplications(4096, fill), multiplications(4096, dropout)) < one_word
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", EACH_TARGET)
 def test_every_tile_fits_its_architecture(target):
     a = torch.zeros(2, 64, 512, dtype=torch.bfloat16)
     shared_kib = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64}[target]
@@ -124,6 +127,7 @@ def test_other_aligned_layouts_move_128_bits_on_sm_90():
         assert binary.name == "move" or not LONE_HALF.search(binary.assembly), binary.name
 
 
+@pytest.mark.slow
 def test_the_other_branches_compile():
     """Strided operands, absent ones, and each option that the samples leave at one value."""
     x = strided(torch.zeros(3, 5, 7, dtype=torch.float16))

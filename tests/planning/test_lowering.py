@@ -95,7 +95,7 @@ def random_plan(model, mesh, inputs, seed):
 
 @pytest.mark.distributed(3, (2, 2))
 @pytest.mark.parametrize("function", PROGRAMS)
-@pytest.mark.parametrize("seeds", [[0, 1], pytest.param(range(2, 12), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 12), marks=pytest.mark.slow)])
 def test_any_strategies_give_one_devices_answer(mesh, function, seeds):
     model, inputs = program(function), (torch.randn(2, 3, 6),)
     for seed in seeds:

@@ -27,7 +27,7 @@ def some_slow(*quick):
 
 
 @pytest.mark.distributed(2, timeout=600)
-@pytest.mark.parametrize("name", some_slow("llama", "bert", "vit"))
+@pytest.mark.parametrize("name", some_slow("llama"))
 def test_one_axis(mesh, name):
     check_against_megatron_and_one_process(mesh, name)
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import sys
 
@@ -172,3 +173,18 @@ def test_the_first_ranks_outcome_reaches_all(mesh, monkeypatch):
     with pytest.raises(MemoryBudgetError) as caught:
         make_plan(mlp(), mesh, inputs, memory_budget=100)
     assert make_plan(mlp(), mesh, inputs, memory_budget=caught.value.least).bytes_sent > 0
+
+
+def test_the_search_for_the_least_memory_keeps_to_the_time_limit(monkeypatch):
+    monkeypatch.setattr("tshard.propagation.graph.search.lightest", None)  # Calling it would fail.
+    with pytest.raises(MemoryBudgetError, match="as far as the time limit"):
+        make_plan(torch.nn.Linear(8, 8), 2, (torch.ones(4, 8),), memory_budget=1, time_limit=1e-6)
+
+
+def test_a_mesh_beyond_any_cluster_is_refused_at_once(tmp_path):
+    plan = make_plan(torch.nn.Linear(8, 8), 2, (torch.ones(4, 8),))
+    plan.save(tmp_path / "plan.json")
+    document = json.loads((tmp_path / "plan.json").read_text()) | {"mesh": [10**12]}
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match="at most 1,048,576 ranks"):
+        type(plan).load(tmp_path / "plan.json")

@@ -136,9 +136,10 @@ def test_moves_between_layouts(mesh):
     assert sweep(mesh, DTYPES, count=300, rounds=2).total() > 100
 
 
-@pytest.mark.distributed(2, 3, (2, 2), env=TRITON)
-def test_moves_between_layouts_on_triton(mesh):
-    assert set(sweep(mesh, FLOATS, count=144 if mesh.size() == 2 else 60)) == {"triton"}
+@pytest.mark.distributed(3, (2, 2), env=TRITON)
+@pytest.mark.parametrize("count", [30, pytest.param(144, marks=pytest.mark.slow)])
+def test_moves_between_layouts_on_triton(mesh, count):
+    assert set(sweep(mesh, FLOATS, count=count)) == {"triton"}
 
 
 @pytest.mark.slow

@@ -211,9 +211,9 @@ def test_a_rank_that_dies_makes_the_others_fail(tmp_path):
     assert [process.exitcode for process in ranks.processes] == [0, 0]
 
 
-@pytest.mark.parametrize("steps", [pytest.param(10_000, marks=pytest.mark.slow), 1500])
+@pytest.mark.slow
 @pytest.mark.distributed(2, timeout=900)
-def test_changing_shapes_and_scalars_hold_memory_flat(mesh, steps, monkeypatch):
+def test_changing_shapes_and_scalars_hold_memory_flat(mesh, monkeypatch):
     def step(i):
         x = tshard.ones(i, 2, device_mesh=mesh, placements=[Shard(0)])
         (x.T * (i + 0.5)).redistribute(mesh, [Shard(0)]).sum(1).view(2, 1).exp()
@@ -228,6 +228,6 @@ def test_changing_shapes_and_scalars_hold_memory_flat(mesh, steps, monkeypatch):
     for i in range(10, 1400):  # Fills every cache.
         step(i)
     before = live_objects()
-    for i in range(1400, steps + 100):
+    for i in range(1400, 10_000):
         step(i)
     assert live_objects() - before < 200

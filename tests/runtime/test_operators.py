@@ -93,13 +93,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.distributed(2)
-@pytest.mark.parametrize("part", range(SLICES))
-def test_one_sample_of_each_operator(mesh, part):
+@pytest.mark.parametrize("part", [0, 5, 10])
+def test_one_sample_of_some_operators(mesh, part):
     sweep(mesh, part, trials=1)
 
 
 @pytest.mark.slow
-@pytest.mark.distributed(3, (2, 2), timeout=900)
+@pytest.mark.distributed(2, 3, (2, 2), timeout=900)
 @pytest.mark.parametrize("part", range(SLICES))
 def test_many_samples_of_each_operator(mesh, part):
     sweep(mesh, part, trials=8)

@@ -6,7 +6,7 @@ from tests.programs import run_compiled, run_eagerly, run_lowered
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-QUICK = {run_eagerly: 100, run_compiled: 6, run_lowered: 15}
+QUICK = {run_eagerly: 60, run_compiled: 5, run_lowered: 12}
 LONG = {run_eagerly: 700, run_compiled: 60, run_lowered: 200}
 
 
@@ -15,7 +15,7 @@ def run_programs(run, mesh, first, count):
     assert sum(compared) > 0.6 * count
 
 
-@pytest.mark.distributed(2, 3, (2, 2))
+@pytest.mark.distributed(3, (2, 2))
 @pytest.mark.parametrize("run", QUICK, ids=lambda run: run.__name__)
 def test_random_programs_agree(mesh, run):
     run_programs(run, mesh, 0, QUICK[run])

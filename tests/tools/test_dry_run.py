@@ -4,6 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tshard
+from tests.jobs.support import llama
 from tshard import Replicate, Shard, dry_run, simulate
 from tshard.propagation import CPU, H100_NVLINK
 
@@ -69,7 +70,7 @@ def test_attention_keeps_no_matrix_of_scores():
     assert report.collectives == []
 
 
-def test_positions_have_values_but_sharded_tensors_have_none():
+def test_positions_have_values_but_weights_have_none():
     def positions(mesh):
         steps = torch.arange(6).view(2, 3)
         steps[1] += torch.tensor([10, 20, 30])
@@ -77,7 +78,7 @@ def test_positions_have_values_but_sharded_tensors_have_none():
 
     assert dry_run(positions, 2).collectives == []
     with pytest.raises(RuntimeError, match="a dry run has no values"):
-        dry_run(lambda mesh: tshard.shard_batch(torch.arange(3), mesh).sum().item(), 2)
+        dry_run(lambda mesh: tshard.shard_batch(torch.randn(3), mesh).sum().item(), 2)
     with pytest.raises(RuntimeError, match="a dry run has no values"):
         dry_run(lambda mesh: torch.zeros(()).add_(torch.randn(3).sum()).item(), 2)
 
@@ -93,3 +94,19 @@ def test_positions_have_values_but_sharded_tensors_have_none():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         dry_run(lambda mesh: None, 4, **options)
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize(
+    "spread", [tshard.shard_batch, lambda x, mesh: tshard.distribute_tensor(x, mesh, Shard(0))]
+)
+def test_a_model_may_branch_on_a_sharded_mask(spread, padding):
+    def step(mesh):
+        model = tshard.shard_module(llama(), mesh, {})
+        mask = torch.ones(4, 8, dtype=torch.long)
+        mask[0, :padding] = 0
+        ids = spread(mask, mesh)
+        assert bool(ids.all()) == (padding == 0)
+        model(input_ids=ids, attention_mask=ids, labels=ids).loss.backward()
+
+    assert tshard.dry_run(step, 2).peak_bytes > 0

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tshard._torch.dynamo import keep_from_dynamo
 
 Context = Any  # What an autograd Function keeps for backward, in attributes of its own choice.
 
 backward_pass_id = torch._C._current_graph_task_id
+outside_transforms = torch._C._DisableFuncTorch
 running_node = torch._C._current_autograd_node
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
@@ -22,6 +24,22 @@ BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 def has_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
     return hook in (tensor._backward_hooks or {}).values()
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode differentiation or one of torch.func's transforms is running."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """What torch.func's wrappers hold, and which of its dims they show."""
+    functorch = torch._C._functorch
+    if not functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor, list(range(tensor.ndim))
+    inner, dims = unwrapped(functorch.get_unwrapped(tensor))
+    if functorch.is_batchedtensor(tensor):
+        del dims[functorch.maybe_get_bdim(tensor)]
+    return inner, dims
 
 
 def after_backward(callback: Callable[[], None]) -> None:

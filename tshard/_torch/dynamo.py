@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PHASE = "partitioner_tag"
@@ -192,6 +193,16 @@ def keep_across_graph_breaks(kind: type) -> None:
     is_safe = modules[0].is_safe_constant
     for module in modules:
         module.is_safe_constant = lambda item: isinstance(item, kind) or is_safe(item)
+
+
+@cache
+def allow_in_loops(kind: type) -> None:
+    """`torch.while_loop` looks for aliases by storage, and would refuse any subclass."""
+    module: Any = importlib.import_module("torch._dynamo.variables.higher_order_ops")
+    usual = getattr(module, "get_tensor_storages", None)
+    module.get_tensor_storages = lambda tensor: (
+        {StorageWeakRef(tensor._typed_storage())} if isinstance(tensor, kind) else usual(tensor)  # type: ignore[attr-defined, misc]
+    )
 
 
 def is_recording() -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tshard.propagation.schemas import Op, schema_of
 pytree = _pytree
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 get_data = vars(torch._C.TensorBase)["data"].__get__
 get_gradient = vars(torch._C.TensorBase)["grad"].__get__
 set_gradient = vars(torch._C.TensorBase)["grad"].__set__
@@ -29,7 +31,7 @@ FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
 DEPENDS_ON_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 fused_attention = torch._scaled_dot_product_flash_attention_for_cpu
-
+_HOPS = {"flex_attention": "flex_attention", "cond": "cond_op", "while_loop": "while_loop_op"}
 
 # Common ops whose Python bindings take the schema's arguments, and take half the time to call.
 _BOUND = """
@@ -70,6 +72,18 @@ def allow_in_foreach(cls: type[Tensor]) -> None:
         types.append(cls)
 
 
+def around_higher_order_op(name: str, around: Callable[..., object]) -> None:
+    """Have calls of the op become `around(usual, *args)`, before autograd or any mode sees them."""
+    kind = type(getattr(importlib.import_module(f"torch._higher_order_ops.{name}"), _HOPS[name]))
+    usual = kind.__call__
+
+    @wraps(usual)
+    def call(op: object, *args: object, **kwargs: object) -> object:
+        return around(partial(usual, op), *args, **kwargs)
+
+    kind.__call__ = call
+
+
 def add_to_tensor(name: str, method: Callable[..., object]) -> None:
     setattr(Tensor, name, method)
 
@@ -96,7 +110,7 @@ assert_later = torch._assert_async
 
 
 class HiddenFromModuleTo:
-    """A static method that `Module.to` does not find.
+    """A class method that `Module.to` does not find.
 
     It would swap the parameters of a traceable subclass for new ones, which drops their hooks, and
     fails while a graph refers to them. Without the method it sets `.data`, as for plain tensors.
@@ -111,4 +125,4 @@ class HiddenFromModuleTo:
             asker = asker.f_back
         if asker.f_code is torch.nn.Module._apply.__code__:
             raise AttributeError(self.function.__name__)
-        return self.function
+        return partial(self.function, owner)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tshard.checkpoint.job import CheckpointError
 from tshard.comm.mesh import mesh_in
-from tshard.core import mirrors
-from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.core.value import settled
+from tshard.core import mirrors, quantised
+from tshard.core.tensor import ShardedTensor, spec_of, wrap
+from tshard.core.value import Value, settled
 from tshard.propagation.regions import runs
 from tshard.propagation.spec import Shape
 
@@ -25,6 +26,7 @@ def chunks(tensor: Tensor) -> Iterator[tuple[Shape, Tensor]]:
     if not isinstance(tensor, ShardedTensor):
         yield (0,) * tensor.ndim, tensor.detach()
         return
+    require_storable({"a tensor": tensor})
     value = settled(tensor._value)
     spec, here = value.spec, mesh_in(value.spec).coordinate
     if here is None:
@@ -56,6 +58,23 @@ def chunks_to_fill(tensor: Tensor) -> list[tuple[Shape, Tensor]]:
             )
         mirrors.note_unseen_write(tensor._value)
     return found
+
+
+def require_storable(state: Mapping[str, object]) -> None:
+    for name, item in state.items():
+        if isinstance(item, quantised.QuantisedTensor):
+            raise CheckpointError(
+                f"{name} is {quantised.describe(item)}, and files hold only plain numbers; keep "
+                "its source, and store what trains with save_pretrained or torch.save"
+            )
+
+
+def copy_on_host(tensor: Tensor) -> Tensor:
+    """A copy that another thread can store, since it has nothing pending."""
+    if isinstance(tensor, ShardedTensor):
+        value = settled(tensor._value)
+        return wrap(Value(value.spec, value.local.to("cpu", copy=True)))
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _described(start: Shape, view: Tensor) -> ChunkStorageMetadata:

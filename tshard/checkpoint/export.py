@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import uuid
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from torch.optim import Optimizer
 from tshard.checkpoint import huggingface, job
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import meta_names
-from tshard.checkpoint.reading import INDEX_FILE, SINGLE_FILE
+from tshard.checkpoint.reading import CONFIG_FILE, INDEX_FILE, NAMED_WEIGHTS, SINGLE_FILE
 from tshard.core.tensor import ShardedTensor
 from tshard.propagation.call import map_leaves
 
-_PART_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_WEIGHTS = re.compile(r"(interim-\w+\.)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def full_state_dict(source: nn.Module | Optimizer, *, rank: int | None = None) -> dict[str, Any]:
@@ -28,14 +29,14 @@ def full_state_dict(source: nn.Module | Optimizer, *, rank: int | None = None) -
     Tensors are gathered one at a time. With `rank`, the other ranks keep nothing and get `{}`.
     """
     if isinstance(source, Optimizer):
-        return _whole(source.state_dict(), rank)
+        return whole_state(source.state_dict(), rank)
     state = source.state_dict(keep_vars=True)
-    whole = _whole(state, rank)
+    whole = whole_state(state, rank)
     state.update(whole)  # Unlike a new dict, this one carries the modules' versions.
     return state if whole else {}
 
 
-def _whole(state: dict[str, Any], rank: int | None) -> dict[str, Any]:
+def whole_state(state: dict[str, Any], rank: int | None) -> dict[str, Any]:
     keeps = rank in (None, job.rank())
     copies: dict[Tensor, Tensor | None] = {}  # So tied tensors stay tied.
 
@@ -78,9 +79,14 @@ def save_safetensors(folder: StrPath, model: nn.Module, *, max_file_bytes: int =
 
     draft = path / ".tshard-export"
     job.on_first_rank(doing, partial(_start, draft))
-    for name, part in files.items():
-        job.on_first_rank(doing, partial(_write, draft / name, _whole(part, 0)))
-    job.on_first_rank(doing, partial(_publish, draft, files, model))
+    try:
+        for name, part in files.items():
+            job.on_first_rank(doing, partial(_write, draft / name, whole_state(part, 0)))
+        job.on_first_rank(doing, partial(_publish, draft, files, model))
+    except CheckpointError:
+        if job.rank() == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
 
 
 def _start(draft: Path) -> None:
@@ -96,20 +102,53 @@ def _write(file: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def _publish(draft: Path, files: dict[str, dict[str, Tensor]], model: nn.Module) -> None:
-    """Until its index arrives a set of files cannot be opened, so old and new never mix."""
+    """After every step, the folder opens as the old export or as the new one."""
     folder = draft.parent
     huggingface.save_config(model, draft)
+    if any(_WEIGHTS.fullmatch(file.name) for file in folder.iterdir()):
+        _switch_to_interim_names(draft, files)
+    for name in files:
+        (draft / name).replace(folder / name)
+    kept = set(files)
     if SINGLE_FILE not in files:
-        total = sum(tensor.nbytes for part in files.values() for tensor in part.values())
-        places = {key: name for name, part in files.items() for key in part}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (draft / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-        (folder / INDEX_FILE).unlink(missing_ok=True)
-    new = sorted(draft.iterdir(), key=lambda file: file.name == INDEX_FILE)
-    for file in new:
+        _put(draft, INDEX_FILE, _index(files))
+        kept.add(INDEX_FILE)
+    for file in list(draft.iterdir()):
+        job.flush(file)
         file.replace(folder / file.name)
+    job.flush(folder)
     draft.rmdir()
-    for file in list(folder.iterdir()):
-        is_weights = file.name in (SINGLE_FILE, INDEX_FILE) or _PART_FILE.fullmatch(file.name)
-        if is_weights and draft / file.name not in new:
+    for file in sorted(folder.iterdir(), key=lambda file: file.name != INDEX_FILE):
+        if _WEIGHTS.fullmatch(file.name) and file.name not in kept:
             file.unlink()
+
+
+def _switch_to_interim_names(draft: Path, files: dict[str, dict[str, Tensor]]) -> None:
+    """Make the new export the one that opens, under names that leave the usual ones free."""
+    folder, prefix = draft.parent, f"interim-{uuid.uuid4().hex[:8]}."
+    for name in files:
+        try:
+            (folder / (prefix + name)).hardlink_to(draft / name)
+        except OSError:  # Mounts of object stores have no links.
+            shutil.copyfile(draft / name, folder / (prefix + name))
+    index = _index({prefix + name: part for name, part in files.items()})
+    if (draft / CONFIG_FILE).exists():  # One file can change the config and the weights at once.
+        _put(draft, prefix + INDEX_FILE, index)
+        config = json.loads((draft / CONFIG_FILE).read_bytes())
+        _put(draft, CONFIG_FILE, config | {NAMED_WEIGHTS: prefix + INDEX_FILE})
+    _put(draft, INDEX_FILE, index)
+    (folder / SINGLE_FILE).unlink(missing_ok=True)
+
+
+def _index(files: dict[str, dict[str, Tensor]]) -> dict[str, object]:
+    total = sum(tensor.nbytes for part in files.values() for tensor in part.values())
+    places = {key: name for name, part in files.items() for key in part}
+    return {"metadata": {"total_size": total}, "weight_map": places}
+
+
+def _put(draft: Path, name: str, document: object) -> None:
+    """Replace a JSON file of the export in one step, once all earlier steps are on the disk."""
+    (draft / "next").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    job.flush(draft / "next")
+    job.flush(draft.parent)
+    (draft / "next").replace(draft.parent / name)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 import torch.distributed as dist
 
+from tshard._torch.c10d import Group
 from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import mesh_like
 
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]
+
+own_group: ContextVar[Group | None] = ContextVar("own_group", default=None)
 
 
 class CheckpointError(RuntimeError):
@@ -24,13 +30,39 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def background_group() -> Group | None:
+    """A group of all ranks for another thread, whose collectives must not mix with training's."""
+    return _background_group_of(dist.group.WORLD) if dist.is_initialized() else None
+
+
+@lru_cache(maxsize=1)
+def _background_group_of(world: Group) -> Group:
+    return dist.new_group(backend="gloo")
+
+
+@contextmanager
+def talking_through(group: Group | None) -> Iterator[None]:
+    token = own_group.set(group)
+    try:
+        yield
+    finally:
+        own_group.reset(token)
+
+
 def gathered(item: _T) -> list[_T]:
     """Every rank's item. None returns before all have called."""
     if not dist.is_initialized():
         return [item]
-    size = dist.get_world_size()
+    if own_group.get() is not None:
+        items = [item] * size()
+        dist.all_gather_object(items, item, own_group.get())
+        return items
     device, _, _ = dist.get_backend_config().partition(":")  # As in "cuda:nccl".
-    return gather_objects(item, mesh_like(device, [size], range(size), ()), "a checkpoint")
+    return gather_objects(item, mesh_like(device, [size()], range(size()), ()), "a checkpoint")
 
 
 def on_every_rank(doing: str, function: Callable[[], _T]) -> _T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from tshard._torch import state_dicts
 from tshard.checkpoint import huggingface, job
 from tshard.comm.mesh import mesh_in
+from tshard.core.identity import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.placing import names_by_tensor, replace_tensor
+from tshard.parallel.staying import like_parameter
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -24,7 +27,7 @@ def init_parameters(model: _M) -> _M:
     """Allocate and initialise whatever is on the meta device, and return the model.
 
     Values come from transformers' initialiser, or else from each module's `reset_parameters`,
-    and do not depend on the layout. Every rank calls this. Make the optimizer afterwards.
+    and do not depend on the layout. Every rank calls this.
     """
     materialize(model)
     return model
@@ -40,6 +43,7 @@ def materialize(model: nn.Module, to_load: Collection[str] = ()) -> None:
     sharded = (mesh_in(spec_of(t)).device for t in old if isinstance(t, ShardedTensor))
     device = next(sharded, None) or next((t.device for t in old if not t.is_meta), "cpu")
     blank = {t: names for t, names in old.items() if t.is_meta and not set(names) & set(to_load)}
+    made: dict[Tensor, Tensor] = {}
     if blank:
         try:
             for tensor, names in old.items():
@@ -47,16 +51,14 @@ def materialize(model: nn.Module, to_load: Collection[str] = ()) -> None:
                 new = _like(tensor, device, _UNSET) if tensor in blank else _like(tensor, "meta")
                 replace_tensor(model, names, new)
             _initialise(model, [name for names in blank.values() for name in names])
-        except BaseException:
-            blank = {}
-            raise
+            made = {tensor: attrgetter(names[0])(model) for tensor, names in blank.items()}
         finally:
             for tensor, names in old.items():
-                if tensor not in blank:
-                    replace_tensor(model, names, tensor)
-    for tensor, names in old.items():
-        if tensor.is_meta and tensor not in blank:
-            replace_tensor(model, names, _like(tensor, device))
+                replace_tensor(model, names, tensor)
+    for tensor in old:
+        if tensor.is_meta:
+            new = made.pop(tensor) if tensor in made else _like(tensor, device)
+            take_over(tensor, like_parameter(new, tensor))
 
 
 def _like(old: Tensor, device: torch.device | str, byte: int | None = None) -> Tensor:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from tshard.checkpoint import huggingface, job
-from tshard.checkpoint.chunks import chunks_to_fill
+from tshard.checkpoint.chunks import chunks_to_fill, require_storable
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize
 from tshard.parallel.placing import names_by_tensor
 from tshard.propagation.spec import Shape
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+CONFIG_FILE, NAMED_WEIGHTS = "config.json", "transformers_weights"
+_MAPPED_AT_ONCE = 16 << 20  # Bytes.
 _COMPARED_AT_ONCE = 1 << 22  # Elements.
 
 
@@ -40,8 +42,8 @@ class UnmatchedKeys(NamedTuple):
 def load_safetensors(path: StrPath, model: nn.Module, *, strict: bool = True) -> UnmatchedKeys:
     """Load a file, an index, or a folder as on the Hugging Face hub. Every rank calls this.
 
-    Meta tensors are allocated, and initialised if the files lack them, so make the optimizer
-    afterwards. Values take the model's dtypes. Unless `strict`, keys may be missing or left over.
+    Meta tensors are allocated, and initialised if the files lack them. Values take the model's
+    dtypes. Unless `strict`, keys may be missing or left over.
     """
     place, doing = job.local_path(path), f"load {path}"
     sources, unmatched = job.on_every_rank(doing, lambda: _match(place, model, strict))
@@ -50,9 +52,10 @@ def load_safetensors(path: StrPath, model: nn.Module, *, strict: bool = True) ->
     work = [(pieces, chunks_to_fill(targets[name])) for name, pieces in sources.items()]
 
     def read() -> None:
-        for pieces, chunks in work:
-            for piece in pieces:
-                _copy(piece, chunks)
+        reader = _Reader()
+        copies = [(piece, chunks) for pieces, chunks in work for piece in pieces]
+        for piece, chunks in sorted(copies, key=lambda copy: copy[0].file):
+            _copy(reader, piece, chunks)
 
     job.on_every_rank(doing, read)
     return unmatched
@@ -69,10 +72,27 @@ def _open(file: Path) -> Any:
         raise CheckpointError(f"{file} is truncated, or is not safetensors ({error})") from None
 
 
+class _Reader:
+    """Opening a file parses its whole header, but only closing it gives back the mapped pages."""
+
+    def __init__(self) -> None:
+        self._file: Path | None = None
+        self._opened: Any = None
+        self._mapped = 0
+
+    def read(self, piece: Stored, index: object) -> Tensor:
+        if piece.file != self._file or self._mapped > _MAPPED_AT_ONCE:
+            self._file, self._opened, self._mapped = piece.file, _open(piece.file), 0
+        values: Tensor = self._opened.get_slice(piece.key)[index]
+        self._mapped += math.prod(piece.shape) * values.itemsize
+        return values
+
+
 def _files(path: Path) -> dict[Path, list[str] | None]:
     """The keys to take from each file. None takes all."""
     if path.is_dir():
-        found = [path / name for name in (SINGLE_FILE, INDEX_FILE) if (path / name).exists()]
+        names = _named_by_config(path) or (SINGLE_FILE, INDEX_FILE)
+        found = [path / name for name in names if (path / name).exists()]
         found = found[:1] or list(path.glob("*.safetensors.index.json"))
         found = found or sorted(path.glob("*.safetensors"))
         if len(found) != 1:
@@ -85,15 +105,23 @@ def _files(path: Path) -> dict[Path, list[str] | None]:
         index = json.loads(path.read_bytes())
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON ({error})") from None
-    names = index.get("weight_map") if isinstance(index, dict) else None
-    if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    if not (isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
         raise CheckpointError(f'{path} needs a "weight_map" from keys to file names')
     files: dict[Path, Any] = {}
-    for key, name in names.items():
+    for key, name in places.items():
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{path} puts {key} in {name}, which is outside its folder")
         files.setdefault(path.parent / name, []).append(key)
     return files
+
+
+def _named_by_config(folder: Path) -> tuple[str, ...]:
+    """As for `from_pretrained`, a config may say which file in its folder has the weights."""
+    try:
+        return (Path(json.loads((folder / CONFIG_FILE).read_bytes())[NAMED_WEIGHTS]).name,)
+    except (OSError, ValueError, KeyError, TypeError):  # The weights do not need a config.
+        return ()
 
 
 def _survey(path: Path) -> dict[str, Stored]:
@@ -114,7 +142,8 @@ def _match(
     path: Path, model: nn.Module, strict: bool
 ) -> tuple[dict[str, list[Stored]], UnmatchedKeys]:
     """The pieces of each tensor, under its first name. Nothing is read until all is checked."""
-    stored, own = _survey(path), model.state_dict(keep_vars=True)
+    stored, own, reader = _survey(path), model.state_dict(keep_vars=True), _Reader()
+    require_storable(own)
     recipes = huggingface.recipes(model, list(stored))
     sources, missing, used = {}, [], set[str]()
     for tensor, names in names_by_tensor(model).items():
@@ -125,7 +154,7 @@ def _match(
         if given:
             sources[names[0]] = _pieces(names[0], tensor, given[0], stored)
             for other in given[1:]:
-                _require_equal(stored[given[0].keys[0][0]], stored[other.keys[0][0]])
+                _require_equal(reader, stored[given[0].keys[0][0]], stored[other.keys[0][0]])
         else:
             missing.append(names[0])
     left = [key for key in stored if key not in used and not huggingface.is_obsolete(model, key)]
@@ -137,17 +166,12 @@ def _match(
     return sources, UnmatchedKeys(missing, left)
 
 
-def _require_equal(first: Stored, second: Stored) -> None:
+def _require_equal(reader: _Reader, first: Stored, second: Stored) -> None:
     """Files may store a tied tensor under each name. If they differ, one would be lost."""
-
-    def read(piece: Stored, rows: Any) -> Any:
-        with _open(piece.file) as opened:
-            return opened.get_slice(piece.key)[rows].clone()
-
     step = max(1, _COMPARED_AT_ONCE // max(1, math.prod(first.shape[1:])))
     blocks = [slice(i, i + step) for i in range(0, first.shape[0], step)] if first.shape else [()]
     if first.shape != second.shape or not all(
-        torch.equal(read(first, rows), read(second, rows)) for rows in blocks
+        torch.equal(reader.read(first, rows), reader.read(second, rows)) for rows in blocks
     ):
         raise CheckpointError(
             f"{first.key} and {second.key} differ, but the model ties them; build it untied"
@@ -190,7 +214,7 @@ def _pieces(
     return pieces
 
 
-def _copy(piece: Stored, chunks: list[tuple[Shape, Tensor]]) -> None:
+def _copy(reader: _Reader, piece: Stored, chunks: list[tuple[Shape, Tensor]]) -> None:
     for start, view in chunks:
         read, written = [], []
         for at, size, to, room in zip(piece.start, piece.shape, start, view.shape, strict=True):
@@ -198,6 +222,4 @@ def _copy(piece: Stored, chunks: list[tuple[Shape, Tensor]]) -> None:
             read.append(slice(low - at, high - at))
             written.append(slice(low - to, high - to))
         if all(part.start < part.stop for part in read):
-            with _open(piece.file) as opened:  # Closing gives back the pages that were mapped.
-                values = opened.get_slice(piece.key)[tuple(read[piece.is_stacked :])]
-                view[tuple(written)].copy_(values)
+            view[tuple(written)].copy_(reader.read(piece, tuple(read[piece.is_stacked :])))

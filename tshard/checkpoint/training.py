@@ -1,17 +1,13 @@
-"""Saving and resuming a training run.
-
-The folder is an ordinary torch.distributed.checkpoint. Each save writes its data to a new
-subfolder, and takes effect when `.metadata`, which points there, is replaced in one step.
-"""
+"""Saving and resuming a training run."""
 
 from __future__ import annotations
 
-import dataclasses
-import pickle
-import re
-import shutil
+import atexit
+import copy
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +18,62 @@ from torch.optim import Optimizer
 
 from tshard._torch import state_dicts
 from tshard.checkpoint import job
+from tshard.checkpoint.chunks import copy_on_host, require_storable
+from tshard.checkpoint.folder import (
+    commit,
+    data_folders,
+    own_checksums,
+    read_index,
+    remove_unused_data,
+    verify_own_share,
+)
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
 from tshard.core.tensor import ShardedTensor
 from tshard.propagation.call import leaves
 
 VERSION = 1
-_INDEX = ".metadata"
-_DATA_FOLDER = re.compile(r"tshard-data-(\d+)")
+
+
+class PendingSave:
+    """A checkpoint that is being written in the background."""
+
+    _latest: PendingSave | None = None  # Until someone has waited for it.
+
+    def __init__(self, write: Callable[[], None]) -> None:
+        thread = ThreadPoolExecutor(1, "tshard-save")
+        self._future, PendingSave._latest = thread.submit(write), self
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return once the checkpoint has taken effect, or raise its `CheckpointError`."""
+        if PendingSave._latest is self:
+            PendingSave._latest = None
+        self._future.result()
+
+
+@atexit.register
+def _finish_last_save() -> None:
+    if PendingSave._latest is not None:
+        PendingSave._latest.wait()
 
 
 def save_checkpoint(
-    folder: StrPath, model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
-) -> None:
+    folder: StrPath,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    asynchronous: bool = False,
+) -> PendingSave | None:
     """Save each rank's shards. A checkpoint already there stays whole until this one is.
 
     Every rank calls this, with a folder that all can reach. `extra` is anything small that pickles
     and is the same on every rank, such as the step and a scheduler's state.
-    """
-    import torch.distributed.checkpoint as dcp
 
+    If `asynchronous`, it returns once the shards are copied to the host. An error then surfaces at
+    the result's `wait()`, or else at the next save or load.
+    """
     path, doing = job.local_path(folder), f"save {folder}"
     # In a tuple, torch stores an object whole instead of flattening it.
     state = {"model": model.state_dict(), "tshard": {"version": VERSION, "extra": (extra,)}}
@@ -50,45 +82,55 @@ def save_checkpoint(
         state["tshard"]["optimizer"] = type(optimizer).__name__
 
     def prepare() -> int:
+        _finish_last_save()
         if unset := meta_names(model):
             raise CheckpointError(f"{job.some(unset)} have no values yet")
         if next(leaves(extra, ShardedTensor), None) is not None:
             raise CheckpointError("`extra` holds a ShardedTensor; store its full_tensor()")
+        require_storable(state["model"])
         path.mkdir(parents=True, exist_ok=True)
-        return max(_data_folders(path), default=0) + 1
+        return max(data_folders(path), default=0) + 1
 
     data = path / f"tshard-data-{max(job.gathered(job.on_every_rank(doing, prepare)))}"
-    _run(doing, dcp.save, state, storage_writer=dcp.FileSystemWriter(data))
-    job.on_first_rank(doing, lambda: _commit(data))
+    job.on_first_rank(doing, lambda: remove_unused_data(path))
+    if not asynchronous:
+        _write(doing, data, state)
+        return None
+    copies = {id(tensor): copy_on_host(tensor) for tensor in leaves(state, Tensor)}
+    snapshot = job.on_every_rank(doing, lambda: copy.deepcopy(state, copies))
+    group = job.background_group()
+
+    def write() -> None:
+        with job.talking_through(group):
+            _write(doing, data, snapshot)
+
+    return PendingSave(write)
 
 
-def _data_folders(path: Path) -> dict[int, Path]:
-    found = ((_DATA_FOLDER.fullmatch(entry.name), entry) for entry in path.iterdir())
-    return {int(match[1]): entry for match, entry in found if match}
+def _write(doing: str, data: Path, state: dict[str, Any]) -> None:
+    import torch.distributed.checkpoint as dcp
 
-
-def _commit(data: Path) -> None:
-    index = _read_index(data)  # This also shows that all ranks wrote to one folder.
-    index.storage_meta.checkpoint_id = None  # It would record the path.
-    for stored in index.storage_data.values():
-        stored.relative_path = f"{data.name}/{stored.relative_path}"
-    (data / _INDEX).write_bytes(pickle.dumps(index))
-    for written in (data / _INDEX, data, data.parent):
-        job.flush(written)
-    (data / _INDEX).replace(data.parent / _INDEX)
-    job.flush(data.parent)
-    for other in _data_folders(data.parent).values():
-        if other != data:
-            shutil.rmtree(other, ignore_errors=True)  # Whatever stays goes with the next save.
+    try:
+        writer = dcp.FileSystemWriter(data)
+        _run(doing, dcp.save, state, storage_writer=writer)
+        found = job.gathered(job.on_every_rank(doing, lambda: own_checksums(data)))
+        checksums = {name: checksum for own in found for name, checksum in own.items()}
+        job.on_first_rank(doing, lambda: commit(data, checksums))
+    finally:
+        if job.rank() == 0:
+            with suppress(OSError):
+                remove_unused_data(data.parent)
+    job.gathered(None)  # So that every rank sees the folder as it will stay.
 
 
 def _run(doing: str, function: Callable[..., Any], state: dict[str, Any], **storage: Any) -> None:
     from torch.distributed.checkpoint import CheckpointException
 
+    warnings.filterwarnings("ignore", "torch.distributed is disabled", module="torch.distributed")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            function(state, no_dist=not dist.is_initialized(), **storage)
+        function(
+            state, process_group=job.own_group.get(), no_dist=not dist.is_initialized(), **storage
+        )
     except CheckpointException as error:  # Torch raises it on every rank, as a BaseException.
         who, (cause, _) = min(error.failures.items())
         raise CheckpointError(f"cannot {doing} on rank {who}: {cause}") from cause
@@ -98,10 +140,7 @@ def _parameter_names(optimizer: Optimizer, model: nn.Module) -> list[list[str]]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     groups = [group["params"] for group in optimizer.param_groups]
     if any(parameter not in names for group in groups for parameter in group):
-        raise CheckpointError(
-            "the optimizer has parameters that are not the model's; make it after sharding the "
-            "model and giving it values"
-        )
+        raise CheckpointError("the optimizer has parameters that are not the model's")
     return [[names[parameter] for parameter in group] for group in groups]
 
 
@@ -125,10 +164,12 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
     import torch.distributed.checkpoint as dcp
 
     path, doing = job.local_path(folder), f"load {folder}"
-    index = job.on_every_rank(doing, lambda: _read_index(path))
+    job.on_every_rank(doing, _finish_last_save)
+    index = job.on_every_rank(doing, lambda: read_index(path))
+    job.on_every_rank(doing, lambda: verify_own_share(path, index))
 
     def read(part: dict[str, Any]) -> dict[str, Any]:
-        _run(doing, dcp.load, part, storage_reader=_reader(path))
+        _run(doing, dcp.load, part, storage_reader=dcp.FileSystemReader(path))
         return part
 
     def saved(prefix: str) -> dict[str, Any]:
@@ -162,45 +203,6 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
     return state.get("tshard.extra", [None])[0]
 
 
-def _read_index(path: Path) -> Any:
-    """Torch's metadata, once the files that it points to are known to be all there."""
-    import torch.distributed.checkpoint as dcp
-
-    if not (path / _INDEX).is_file():
-        raise CheckpointError(f"{path / _INDEX} does not exist, so no save has finished there")
-    try:
-        index = dcp.FileSystemReader(path).read_metadata()
-        pieces = [(s.relative_path, s.offset + s.length) for s in index.storage_data.values()]
-    except Exception as error:  # Unpickling can raise anything.
-        raise CheckpointError(f"{path / _INDEX} is damaged ({error!r})") from error
-    for name, needed in dict(sorted(pieces)).items():
-        if not (path / name).is_file():
-            raise CheckpointError(f"{path / name} is missing; all ranks must see one folder")
-        if (size := (path / name).stat().st_size) < needed:
-            raise CheckpointError(f"{path / name} is truncated: {size} of {needed} bytes")
-    return index
-
-
-def _reader(path: Path) -> Any:
-    """Torch's reader, but one that says which file it could not read."""
-    import torch.distributed.checkpoint as dcp
-
-    class Reader(dcp.FileSystemReader):
-        def read_data(self, plan: Any, planner: Any) -> Any:
-            by_file: dict[str, list[Any]] = {}
-            for item in plan.items:
-                name = self.storage_data[item.storage_index].relative_path
-                by_file.setdefault(name, []).append(item)
-            for name, items in by_file.items():
-                try:
-                    super().read_data(dataclasses.replace(plan, items=items), planner).wait()
-                except Exception as error:
-                    raise CheckpointError(f"{path / name} is damaged") from error
-            return super().read_data(dataclasses.replace(plan, items=[]), planner)
-
-    return Reader(path)
-
-
 def _blank(stored: Any, parameter: Tensor | None = None) -> Tensor | None:
     """Somewhere to load an entry. State with its parameter's shape gets its layout too."""
     if not hasattr(stored, "size"):
@@ -212,6 +214,7 @@ def _blank(stored: Any, parameter: Tensor | None = None) -> Tensor | None:
 
 def _check_model(model: nn.Module, saved: dict[str, Any]) -> None:
     own, _ = state_dicts.flatten({"model": model.state_dict()})
+    require_storable(own)
     if missing := [key for key in own if key not in saved]:
         raise CheckpointError(f"it lacks {job.some(missing)}")
     if unexpected := [key for key in saved if key not in own]:
@@ -227,11 +230,6 @@ def _check_groups(
 ) -> None:
     if not saved:
         raise CheckpointError("it was saved without an optimizer")
-    if unset := meta_names(model):
-        raise CheckpointError(
-            f"{job.some(unset)} will be replaced, and the optimizer would keep the old ones; "
-            "call init_parameters before making the optimizer"
-        )
     own, theirs = _parameter_names(optimizer, model), saved["param_groups"]
     if len(own) != len(theirs):
         raise CheckpointError(f"it has {len(theirs)} parameter groups, not {len(own)}")

@@ -84,7 +84,7 @@ def together(call: str, mesh: Mesh, function: Callable[[], _T]) -> _T:
     except Exception as error:
         failure = error
     report = failure and f"{type(failure).__name__}: {failure}"
-    reports = gather_objects(report, mesh, "TSHARD_CHECK")
+    reports = gather_objects(report, mesh, "checking that no rank failed")
     if failure is not None and all(reports):
         raise failure
     for rank, report in zip(mesh.ranks, reports, strict=True):

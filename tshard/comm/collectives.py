@@ -8,8 +8,11 @@ On meta tensors nothing is sent.
 from __future__ import annotations
 
 import atexit
-import time
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,9 +42,46 @@ class _Done:
 
 DONE = _Done()
 
-# A gloo thread needs the GIL to let go of its last buffers, and aborts the process if Python has
-# begun to shut down by then. Nothing can wait for that thread, so leave the GIL free for a moment.
-atexit.register(time.sleep, 0.05)
+
+class _Loans:
+    """The buffers of finished collectives that a gloo thread has yet to let go of.
+
+    That takes the GIL, and aborts the process if Python has begun to shut down by then. Gloo is
+    given aliases that nobody else holds, so each one dies just when its thread is done with it.
+    """
+
+    def __init__(self) -> None:
+        self._alive: dict[int, weakref.ref[Tensor]] = {}
+        self._returns: SimpleQueue[None] | None = None  # Unlike a lock, safe in a finalizer.
+        atexit.register(self.wait)
+
+    def add(self, alias: Tensor) -> None:
+        self._alive[id(alias)] = weakref.ref(alias, partial(self._remove, id(alias)))
+
+    def _remove(self, key: int, _: object) -> None:
+        del self._alive[key]
+        if self._returns is not None:
+            self._returns.put(None)
+
+    def wait(self) -> None:
+        self._returns = SimpleQueue()
+        with suppress(Empty):  # Something else may have kept a buffer, such as a traceback.
+            while self._alive:
+                self._returns.get(timeout=1)
+
+
+_loans = _Loans()
+
+
+class _GlooWork:
+    def __init__(self, work: Work, *aliases: Tensor) -> None:
+        self._work, self._aliases = work, aliases
+
+    def wait(self) -> None:
+        self._work.wait()
+        for alias in self._aliases:
+            _loans.add(alias)
+        self._work, self._aliases = DONE, ()
 
 
 class Channel(NamedTuple):
@@ -136,9 +176,14 @@ class Channel(NamedTuple):
             return DONE
         if sent.dtype not in _WIRE_DTYPES:
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
+        is_gloo = sent.is_cpu and not self.mesh.is_fake
+        if is_gloo:
+            received, sent = received.detach(), sent.detach()
         work = start(self.mesh.group(self.axes), self.overlaps, received, sent, *args)
         if work is None:
             return DONE
+        if is_gloo:
+            work = _GlooWork(work, received, sent)
         if self.overlaps:
             return work
         work.wait()

@@ -95,6 +95,7 @@ def unflatten(
     if dynamo.is_traced(shard):
         prepared(mesh)
         dynamo.keep_across_graph_breaks(Placement)
+        dynamo.allow_in_loops(ShardedTensor)
         spec = spec_for(sizes.hints(shape), sizes.hints(strides))
         return wrap(_traced_input(spec, shard, known, tuple(shape), tuple(strides)))
     spec, twin = spec_for(shape, strides), _returned.get(known.ids)
@@ -114,6 +115,14 @@ def unflatten(
         outputs.offer_replay(tensor, known.steps)
     if known.ids is not None:
         _returned[known.ids] = tensor
+    return tensor
+
+
+def unflatten_as(kind: type[ShardedTensor], *parts: Any) -> ShardedTensor:
+    """A parameter may be of a subclass, and torch expects its stand-in to be so too."""
+    tensor = unflatten(*parts)
+    if kind is not ShardedTensor:
+        tensor.__class__ = kind
     return tensor
 
 

@@ -81,6 +81,9 @@ class Traced(Value):
             spec, local, shape, strides if spec.strides == example else None
         )
 
+    def maker_for(self, shape: Sequence[int]) -> Maker:
+        return lambda spec, local: Traced(spec, local, tuple(shape))
+
     @classmethod
     def whole(cls, tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Traced:
         shape, strides = sizes.hints(tensor.shape), sizes.hints(tensor.stride())

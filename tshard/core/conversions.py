@@ -6,6 +6,7 @@ pending sum is the whole gradient of that sum.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import lru_cache
 
 import torch
@@ -19,6 +20,7 @@ from tshard.core import checking
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Maker, Value, settled, started
+from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Layout, Partial, Shard
 from tshard.propagation.spec import Spec, packed
 from tshard.propagation.transfers import detour
@@ -109,6 +111,14 @@ def laid_out_like(tensor: Tensor, like: Spec) -> ShardedTensor:
     return wrap(value)
 
 
+def resized_like(tensor: Tensor, like: Spec) -> ShardedTensor:
+    """As `laid_out_like`, but a tensor that only grew or shrank along its dims is cut alike too."""
+    if tensor.ndim == like.ndim and not isinstance(tensor, ShardedTensor):
+        with suppress(LayoutError):  # Its groups or units no longer divide it.
+            like = Spec(like.mesh, tensor.shape, like.placements, like.dtype)
+    return laid_out_like(tensor, like)
+
+
 def on_mesh(gradient: Tensor, mesh: Mesh, maker: Maker = Value) -> ShardedTensor:
     """A gradient on `mesh`, even if it is plain or comes from a larger one."""
     if not isinstance(gradient, ShardedTensor):
@@ -170,11 +180,11 @@ def _lend(tensor: ShardedTensor) -> Tensor:
     return local if local.dtype is tensor.dtype else local.to(tensor.dtype)
 
 
-def _terms_averaged(spec: Spec) -> int:
+def terms_averaged(spec: Spec) -> int:
     return spec.mesh.count([a for a in spec.partial_axes if spec.placements[a].is_partial("avg")])
 
 
-def _gradient_spec(spec: Spec, placements: Placements) -> Spec:
+def gradient_spec(spec: Spec, placements: Placements) -> Spec:
     if placements is None:
         return packed(spec.without_terms())
     given = as_placements(placements, spec.mesh)
@@ -185,8 +195,8 @@ class _ToLocal(Function):
     @staticmethod
     def forward(ctx: Context, tensor: ShardedTensor, grad_placements: Placements) -> Tensor:
         local, spec = _lend(tensor), spec_of(tensor)
-        ctx.spec, ctx.maker = _gradient_spec(spec, grad_placements), tensor._value.maker
-        ctx.scale = 1 if grad_placements else _terms_averaged(spec)
+        ctx.spec, ctx.maker = gradient_spec(spec, grad_placements), tensor._value.maker
+        ctx.scale = 1 if grad_placements else terms_averaged(spec)
         return local
 
     @staticmethod
@@ -216,6 +226,14 @@ def _joined(local: Tensor, spec: Spec, maker: Maker) -> ShardedTensor:
     return wrap(value)
 
 
+def require_summed(spec: Spec) -> None:
+    if any(isinstance(p, Partial) and p.family.reduce_op != "sum" for p in spec.placements):
+        raise RuntimeError(
+            f"from_local has no gradient for the terms of {spec}; "
+            "stack them with Shard(0) and reduce that tensor instead"
+        )
+
+
 class _FromLocal(Function):
     @staticmethod
     def forward(
@@ -228,14 +246,10 @@ class _FromLocal(Function):
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         spec, (shape, device) = ctx.spec, ctx.like
-        if any(spec.placements[axis].family.reduce_op != "sum" for axis in spec.partial_axes):
-            raise RuntimeError(
-                f"from_local has no gradient for the terms of {spec}; "
-                "stack them with Shard(0) and reduce that tensor instead"
-            )
+        require_summed(spec)
         if spec.mesh.coordinate is None:
             return torch.zeros(shape, dtype=spec.dtype, device=device), None, None, None
-        placements = _gradient_spec(spec, ctx.grad_placements).placements
+        placements = gradient_spec(spec, ctx.grad_placements).placements
         local = to_local(redistribute(on_mesh(gradient, spec.mesh, ctx.maker), None, placements))
-        count = 1 if ctx.grad_placements else _terms_averaged(spec)
+        count = 1 if ctx.grad_placements else terms_averaged(spec)
         return (local if count == 1 else local / count).to(device), None, None, None

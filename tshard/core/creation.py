@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tshard._torch import dynamo
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core import quantised
 from tshard.core.conversions import moved
 from tshard.core.layouts import as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
-from tshard.propagation.placements import REPLICATE, Shard, describe
+from tshard.propagation.placements import REPLICATE, Layout, Shard, describe
 from tshard.propagation.spec import Spec, packed
 from tshard.transfer.eager import fit, narrowed
 
@@ -45,6 +47,8 @@ def distribute_tensor(
             "distribute_tensor makes a leaf, so no gradient would reach this tensor's inputs; "
             "detach() it, or use ShardedTensor.from_local and redistribute"
         )
+    if hasattr(tensor, "__tensor_flatten__") and not dynamo.is_traced(tensor):
+        return _distribute_subclass(tensor, mesh, layout, src_data_rank)
     whole = tensor.detach().resolve_conj().resolve_neg()
     strides = packed(Spec(mesh, whole.shape, None, whole.dtype, whole.stride())).strides
     sends = src_data_rank is not None and not whole.is_meta and not mesh.is_fake
@@ -67,6 +71,18 @@ def distribute_tensor(
     else:
         local = narrowed(whole, spec, mesh.coordinate).to(device)
     return wrap(moved(Value(spec, local), target)).requires_grad_(tensor.requires_grad)
+
+
+def _distribute_subclass(
+    tensor: Tensor, mesh: Mesh, layout: Layout, source: int | None
+) -> ShardedTensor:
+    kind = type(tensor).__name__
+    if hasattr(tensor, "placements"):
+        raise TypeError(f"distribute_tensor cannot take a {kind}; convert with from_dtensor")
+    spec = make_spec("distribute_tensor", mesh, tensor.shape, layout, tensor.dtype)
+    if tensor.requires_grad or spec.partial_axes:
+        raise TypeError(f"a {kind} can be sharded only if it is frozen, and not as Partial")
+    return quantised.distribute(tensor, spec, source)
 
 
 def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:

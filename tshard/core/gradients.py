@@ -64,7 +64,7 @@ def _queue_of(mesh: Mesh) -> _Queue:
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
-def _make_plain(gradient: Tensor | None) -> Tensor | None:
+def make_plain(gradient: Tensor | None) -> Tensor | None:
     if not isinstance(gradient, ShardedTensor):
         return None
     whole = gradient.full_tensor()
@@ -73,8 +73,27 @@ def _make_plain(gradient: Tensor | None) -> Tensor | None:
 
 
 def watch_plain(tensor: Tensor) -> None:
-    if torch.is_grad_enabled() and not autograd.has_hook(tensor, _make_plain):
-        tensor.register_hook(_make_plain)
+    if torch.is_grad_enabled() and not autograd.has_hook(tensor, make_plain):
+        tensor.register_hook(make_plain)
+
+
+def catch_stray_gradient() -> None:
+    """Call where autograd may be storing a sharded gradient.
+
+    A plain leaf can get one without having met a sharded tensor in any op that autograd saw, as
+    inside a custom Function.
+    """
+    leaf = getattr(autograd.running_node(), "variable", None)
+    if leaf is not None and not (
+        isinstance(leaf, ShardedTensor) or autograd.has_hook(leaf, make_plain)
+    ):
+        leaf.register_hook(make_plain)  # For later passes.
+        leaf.register_post_accumulate_grad_hook(_store_plain)
+
+
+def _store_plain(leaf: Tensor) -> None:
+    if not isinstance(leaf, ShardedTensor) and (plain := make_plain(leaf.grad)) is not None:
+        leaf.grad = plain
 
 
 def watch_leaf(tensor: ShardedTensor) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tshard._torch import autograd, dynamo
 from tshard.comm import agreement
 from tshard.comm.mesh import mesh_in
-from tshard.core import mirrors
+from tshard.core import gradients, mirrors
 from tshard.core.conversions import laid_out_like
 from tshard.core.execution import Args, Kwargs
 from tshard.core.overrides import OVERRIDES
@@ -103,7 +103,15 @@ def _communicate(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
 
 @handles("detach")
 def _detach(run: Run, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    gradients.catch_stray_gradient()
     return wrap_alias(args[0]._value, args[0])
+
+
+@handles("new_empty_strided")
+def _new_gradient(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
+    """Autograd copies a gradient into one of these, unless it can `detach` it."""
+    gradients.catch_stray_gradient()
+    return run(op, args, kwargs)
 
 
 @handles("_conj _neg_view")

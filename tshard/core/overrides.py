@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from tshard._torch import subclass
+from tshard.comm.mesh import mesh_in
+from tshard.core.conversions import on_mesh, redistribute
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.propagation.call import leaves
+from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.placements import REPLICATE, Shard
 from tshard.propagation.schemas import Op, composite_kernel
 
 aten = torch.ops.aten
@@ -41,8 +44,19 @@ def _recur(op: Op, *args: object) -> object:
     """The libraries' recurrent layers are opaque, so sharded ones run cell by cell."""
     if not any(spec_of(tensor).shard_axes for tensor in leaves(args, ShardedTensor)):
         return _torchs_own(op, *args)
+    sequence, state, *rest = args
+    if isinstance(sequence, ShardedTensor):  # A cell adds into what it makes of its state.
+        spec, samples = spec_of(sequence), 0 if rest[-1] else 1  # By `batch_first`.
+        layout = [Shard(1) if p.is_shard(samples) else REPLICATE for p in spec.placements]
+        mesh = mesh_in(spec)
+
+        def by_sample(start: Tensor) -> Tensor:
+            maker = sequence._value.maker_for(start.shape)
+            return redistribute(on_mesh(start, mesh, maker), mesh, layout)
+
+        state = map_leaves(by_sample, state, Tensor)
     with subclass.without_cudnn_and_mkldnn():
-        return _torchs_own(op, *args)
+        return _torchs_own(op, sequence, state, *rest)
 
 
 _RECURRENT = aten.gru.input, aten.lstm.input, aten.rnn_relu.input, aten.rnn_tanh.input

@@ -88,6 +88,10 @@ class Value:
         """Protocol: makes a root of this kind and shape. It does not keep the shard alive."""
         return Value
 
+    def maker_for(self, shape: Sequence[int]) -> Maker:
+        """Protocol: the same for another shape."""
+        return Value
+
     @classmethod
     def whole(cls, tensor: Tensor, mesh: Mesh, is_parameter: bool = False) -> Value:
         """Protocol: a plain tensor, which counts as replicated."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tshard.comm.mesh import Mesh
@@ -60,14 +61,14 @@ def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
     for key, layout in pins.items():
         if key is None:
             key = next((key for key, item in items.items() if isinstance(item, Tensor)), None)
-        tensor = items.get(key)
-        if not isinstance(tensor, Tensor):
+        tensor: Any = items.get(key)
+        if not torch.is_tensor(tensor):
             present = [name for name, item in items.items() if isinstance(item, Tensor)]
             raise ValueError(
                 f"cannot pin {'a tensor' if key is None else repr(key)} to {describe(layout)}: "
                 f"the tensors here are {present}"
             )
-        if not isinstance(tensor, ShardedTensor):
+        if not hasattr(tensor, "placements"):  # Under torch.func its class does not tell.
             tensor = ShardedTensor.from_local(tensor, mesh.device_mesh)
         # Placements are interned, and Dynamo in torch 2.11 cannot compare them with `!=`.
         if tensor.device_mesh != mesh.device_mesh or any(

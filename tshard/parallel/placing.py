@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.creation import distribute_tensor
+from tshard.core.identity import take_over
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel import tp_plan
@@ -27,8 +28,16 @@ def place_parameters(
         _require_same_model(model, mesh, layouts)
     owners = names_by_tensor(model)
     while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
-        old, names = owners.popitem()
-        replace_tensor(model, names, _placed(old, mesh, layouts.get(names[0]), source))
+        tensor, names = owners.popitem()
+        if names[0] in layouts:
+            layout = layouts[names[0]]
+            take_over(
+                tensor,
+                distribute_tensor(tensor.detach(), mesh.device_mesh, layout, src_data_rank=source),
+            )
+        else:
+            tensor = _same_everywhere(tensor, mesh, source)
+        replace_tensor(model, names, tensor)  # Also lets torch's registration hooks see it.
 
 
 def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
@@ -59,13 +68,11 @@ def split_further(parameter: Tensor, layout: Layout, mesh: Mesh, axis: int) -> L
     return (*layout[:axis], Shard(dim), *layout[axis + 1 :])
 
 
-def _placed(old: Tensor, mesh: Mesh, layout: Layout | None, source: int | None) -> Tensor:
-    """A buffer has no layout."""
-    if layout is None and (isinstance(old, ShardedTensor) or mesh.coordinate is None):
-        return old
-    data = distribute_tensor(old.detach(), mesh.device_mesh, layout, src_data_rank=source)
-    new = data.to_local() if layout is None else nn.Parameter(data, old.requires_grad)
-    for name, attribute in vars(old).items():  # Libraries mark tensors, say as initialised.
+def _same_everywhere(buffer: Tensor, mesh: Mesh, source: int | None) -> Tensor:
+    if isinstance(buffer, ShardedTensor) or mesh.coordinate is None:
+        return buffer
+    new = distribute_tensor(buffer.detach(), mesh.device_mesh, src_data_rank=source).to_local()
+    for name, attribute in vars(buffer).items():  # Libraries mark tensors, say as initialised.
         vars(new).setdefault(name, attribute)
     return new
 
@@ -111,6 +118,9 @@ def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, Any]) -> dic
     if not isinstance(plan, Mapping):
         raise TypeError(f"shard_module: a plan maps patterns to placements; got {plan!r}")
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"shard_module: {name} has no shape yet; run the model once first")
     chosen: dict[Tensor, tuple[str, str, Layout]] = {}
     for pattern, wanted in plan.items():
         for name, layout in _asked_for(model, mesh, pattern, wanted, parameters).items():

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tshard._torch import c10d
 from tshard.comm.mesh import current_world
 from tshard.propagation.profiles import H100_NVLINK, CostProfile, find_profile
+from tshard.propagation.topology import Topology
 from tshard.tools import ranks
 from tshard.tools.explain import explain
 from tshard.tools.meta_modes import Bookkeeper, Substitutes
@@ -34,7 +35,7 @@ def dry_run(
     """Call `fn(mesh)` as one rank, with "meta" as the default device, and report on it.
 
     The report is that of `explain`, with `peak_bytes`. As in `simulate`, `fn` runs in another
-    process. It cannot read values that depend on weights or on sharded tensors.
+    process. It cannot read values that depend on weights.
 
     Args:
         ranks_per_host: Consecutive ranks share a host.
@@ -43,6 +44,7 @@ def dry_run(
         rank: The rank to play. The first one has the largest shards.
     """
     shape, names = check_job("dry_run", fn, mesh_shape, mesh_dim_names, timeout)
+    Topology(shape)  # Refuses a size that would take all memory.
     if type(rank) is not int or not 0 <= rank < math.prod(shape):
         raise ValueError(f"A mesh of shape {shape} has no rank {rank!r}.")
     if type(ranks_per_host) is not int or ranks_per_host < 1:

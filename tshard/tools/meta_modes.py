@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tshard._torch import subclass
-from tshard.core.tensor import ShardedTensor
+from tshard.core.dispatch import dispatch
+from tshard.core.tensor import ShardedTensor, shard_of
 from tshard.propagation import call
-from tshard.propagation.call import leaves, map_leaves
-from tshard.propagation.schemas import schema_of
+from tshard.propagation.call import leaves
+from tshard.tools.known_values import KnownValues
 
 _PLANNER = os.path.dirname(call.__file__) + os.sep
-_MOST_KNOWN_BYTES = 32 << 20
 aten = torch.ops.aten
 
 
@@ -70,15 +69,19 @@ class Bookkeeper(subclass.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = list(leaves((args, kwargs), Tensor))
-        if shards := [tensor._value.local for tensor in leaves(operands, ShardedTensor)]:
+        kwargs = kwargs or {}
+        if shards := [shard_of(tensor) for tensor in leaves(operands, ShardedTensor)]:
             self.memory.count([*shards, *(t for t in operands if not isinstance(t, ShardedTensor))])
-            self.values.forget(shards)  # Collectives do not run, so they would go wrong.
-            return NotImplemented  # The subclass runs it, and its local ops come back here.
-        result = self.values.run(op, args, kwargs or {}, operands)
+            return self.values.run(op, args, kwargs, lambda: self._run_sharded(op, args, kwargs))
+        result = self.values.run(op, args, kwargs, lambda: op(*args, **kwargs))
         is_new_shard = op is aten.new_empty_strided.default and not _is_planning()
         if is_new_shard or self.memory.counts_any(operands):
             self.memory.count(leaves(result, Tensor))
         return result
+
+    def _run_sharded(self, op: Any, args: Any, kwargs: Any) -> object:
+        with self:  # Its local ops come back here.
+            return dispatch(None, op, (), args, kwargs)
 
 
 def _is_planning() -> bool:
@@ -111,55 +114,3 @@ class Memory:
 
     def _free(self, key: int) -> None:
         self.live -= self.sizes.pop(key)
-
-
-class KnownValues:
-    """Computes plain positions, masks and counters on the CPU too, since models branch on them."""
-
-    def __init__(self) -> None:
-        self.storages = WeakIdKeyDictionary()  # From meta to CPU.
-
-    def run(self, op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        is_known = all(not t.is_meta or t.untyped_storage() in self.storages for t in operands)
-        if op in (aten._local_scalar_dense.default, aten.equal.default):
-            if not is_known:
-                raise RuntimeError(
-                    "a dry run has no values for weights, activations or sharded tensors; leave "
-                    "out what reads them, such as item(), or an `if` on a tensor"
-                )
-            return self._on_cpu(op, args, kwargs)
-        result, schema = op(*args, **kwargs), schema_of(op)
-        if schema.written:
-            given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-            written = list(leaves([given.get(name) for name in schema.written], Tensor))
-            if is_known and not schema.outs and all(tensor.is_meta for tensor in written):
-                self._on_cpu(op, args, kwargs)
-            else:
-                self.forget(written)
-        elif is_known and _is_worth_knowing(result) and not (schema.is_view or "empty" in str(op)):
-            storage = result.untyped_storage()
-            self.storages[storage] = torch.UntypedStorage(storage.nbytes(), device="cpu")
-            self._real(result).copy_(self._on_cpu(op, args, kwargs))
-        return result
-
-    def forget(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            self.storages.pop(tensor.untyped_storage(), None)
-
-    def _on_cpu(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = map_leaves(self._real, (args, kwargs), Tensor)
-        return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
-
-    def _real(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
-            return tensor
-        storage = self.storages[tensor.untyped_storage()]
-        real = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _is_worth_knowing(result: Any) -> bool:
-    if not (isinstance(result, Tensor) and result.is_meta and result.layout == torch.strided):
-        return False
-    is_exact = not (result.is_floating_point() or result.is_complex())
-    return result.nbytes <= _MOST_KNOWN_BYTES if is_exact else result.ndim == 0

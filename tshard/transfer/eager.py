@@ -68,6 +68,8 @@ class LocalMove:
         result = local.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
         if self.neutral is not None:
             return result.fill_(self.neutral)
+        if local.is_meta and self.narrowings is not None:  # A dry run follows some values.
+            return result.copy_(self(local, borrow=True))
         self._copy(local.stride())([local], [result])
         return result
 

@@ -1,0 +1,76 @@
+"""Changing what a tensor object holds, and what torch's own classes offer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_data = vars(torch._C.TensorBase)["data"]
+_HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
+
+
+def move_into(target: Tensor, source: Tensor, kind: type[Tensor]) -> None:
+    """Make a leaf a `kind` that holds what `source` did. It keeps its hooks and their handles.
+
+    Unlike `torch.utils.swap_tensors`, this allows weak references and graphs that are still alive.
+    """
+    requires_grad, grad_dtype = target.requires_grad, target.grad_dtype
+    has_own_grad_dtype = grad_dtype is not target.dtype
+    target.__class__, source.__class__ = kind, Tensor
+    torch._C._swap_tensor_impl(target, source)
+    if requires_grad:
+        source._backward_hooks = {0: _too_late}  # type: ignore[assignment]
+    target.requires_grad = requires_grad
+    if has_own_grad_dtype:
+        target.grad_dtype = grad_dtype
+    for name in _HOOK_TABLES:
+        if (table := getattr(target, name)) is not None:
+            setattr(target, name, table)
+
+
+def _too_late(gradient: Tensor) -> NoReturn:
+    raise RuntimeError("a tensor was sharded between forward and backward; run forward again")
+
+
+def remove_hook(tensor: Tensor, hook: Callable[..., object]) -> None:
+    table = tensor._backward_hooks or {}
+    for key in [key for key, known in table.items() if known is hook]:
+        del table[key]
+
+
+def on_setting_data(kind: type[Tensor], take: Callable[[Tensor, Tensor], None]) -> None:
+    """Have `plain.data = other` call `take` if `other` is a `kind`."""
+
+    def set_data(tensor: Tensor, other: Tensor) -> None:
+        if isinstance(other, kind) and tensor.is_leaf:
+            take(tensor, other)
+        else:
+            _data.__set__(tensor, other)
+
+    Tensor.data = property(_data.__get__, set_data, _data.__delete__)  # type: ignore[assignment]
+
+
+def add_base_to_tensor(mixin: type) -> None:
+    """Dynamo takes every name in `Tensor`'s own dict to exist on each tensor, but not a base's."""
+    Tensor.__bases__ = (*Tensor.__bases__, mixin)
+
+
+def on_loading_optimizer_state(convert: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Pass each tensor that any optimizer loads through `convert(tensor, parameter)`."""
+    cast = Optimizer._process_value_according_to_param_policy
+
+    def converted(parameter: Tensor, value: Tensor, *args: object) -> Tensor:
+        return cast(parameter, convert(value, parameter), *args)  # type: ignore[arg-type]
+
+    Optimizer._process_value_according_to_param_policy = staticmethod(converted)  # type: ignore[assignment]
+
+
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """`register_load_state_dict_pre_hook`, unless the module has this one."""
+    known = (getattr(each, "hook", None) for each in module._load_state_dict_pre_hooks.values())
+    if hook not in known:
+        module.register_load_state_dict_pre_hook(hook)
