@@ -23,7 +23,7 @@ def move_into(target: Tensor, source: Tensor, kind: type[Tensor]) -> None:
     target.__class__, source.__class__ = kind, Tensor
     torch._C._swap_tensor_impl(target, source)
     if requires_grad:
-        source._backward_hooks = {0: _too_late}  # type: ignore[assignment]
+        source._backward_hooks = {0: _too_late}
     target.requires_grad = requires_grad
     if has_own_grad_dtype:
         target.grad_dtype = grad_dtype

@@ -213,9 +213,10 @@ def _call(own: Function, usual: Function, *args: object, **kwargs: object) -> ob
 
 
 def install() -> None:
-    for name, own in {
+    forms: dict[str, Function] = {
         "flex_attention": _flex_attention,
         "cond": _cond,
         "while_loop": _while_loop,
-    }.items():
+    }
+    for name, own in forms.items():
         subclass.around_higher_order_op(name, partial(_call, own))

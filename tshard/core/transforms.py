@@ -89,14 +89,14 @@ class _Linear(Function):
         return _apply(ctx.map, tangent)
 
     @staticmethod
-    def vmap(  # type: ignore[override]
+    def vmap(
         info: Context, dims: tuple[int, None], tensor: Tensor, held: Context
     ) -> tuple[Tensor, int]:
         return _apply(held.func.batched(info.batch_size), tensor.movedim(dims[0], 0)), 0
 
 
 def _apply(linear: _Map, tensor: Tensor) -> ShardedTensor:
-    result: ShardedTensor = _Linear.apply(tensor, partial(linear))
+    result: ShardedTensor = _Linear.apply(tensor, partial(linear))  # type: ignore[arg-type]
     return result
 
 
