@@ -27,6 +27,7 @@ from tshard.display.pictures import draw
 from tshard.integrations import pretrained as _pretrained  # noqa: F401  (Adds its hooks.)
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.modules import shard_module
+from tshard.parallel.scheduling import no_sync
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
 from tshard.propagation import (
@@ -78,6 +79,7 @@ __all__ = [
     "load_safetensors",
     "make_plan",
     "matmul",
+    "no_sync",
     "ones",
     "rand",
     "randn",

@@ -187,6 +187,7 @@ def __deepcopy__(self: ShardedTensor, memo: dict[int, object]) -> Tensor:
         mark_parameter(twin, True)
     elif self.grad is not None:
         twin.grad = copy.deepcopy(self.grad, memo)
+    twin._reduce_dtype, twin._is_offloaded = self._reduce_dtype, self._is_offloaded
     own = ShardedTensor.__annotations__.keys() | vars(ShardedTensor).keys()
     vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in own}, memo))
     result: Tensor = twin

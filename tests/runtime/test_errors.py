@@ -100,7 +100,7 @@ def test_calls_that_need_one_block_of_memory(mesh):
         with pytest.raises(TypeError, match=r"to_local\(\) or full_tensor"):
             call()
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
-        nn.Parameter(data(mesh, 4)).data = x
+        (nn.Parameter(data(mesh, 4)) * 2).data = x  # Only a leaf can become sharded.
     total = x.sum()
     dist.all_reduce(total)
     assert_same(total, 2 * data(mesh, 4).sum())

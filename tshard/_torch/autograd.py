@@ -101,3 +101,19 @@ class Function(torch.autograd.Function):
 
         @classmethod
         def apply(cls, *args: object) -> Any: ...
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def will_accumulate(leaf: Tensor) -> bool:
+    """Whether the running backward pass adds to the leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:  # This is `autograd.grad`.
+        return False
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -116,13 +116,15 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
-def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: str) -> Any:
+def new_group_among(
+    ranks: Sequence[int], like: dist.ProcessGroup, device: str, purpose: str = ""
+) -> Group:
     """A process group of `ranks`, in that order, which only they need to ask for.
 
     `new_group` sorts the ranks, and names the group by how many the caller has made before.
     """
     world = distributed_c10d._get_default_group()
-    name = "tshard-" + device + "-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
+    name = f"tshard-{device}{purpose}-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
     for group, known in distributed_c10d._world.pg_names.items():
         if known == name:
             return group

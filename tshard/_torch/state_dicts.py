@@ -30,3 +30,8 @@ def reset_parameters(module: torch.nn.Module) -> None:
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of a module's hooks before and after forward."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Where a module looks its parameters up. Writing here runs no hook and no check."""
+    return module._parameters

@@ -65,7 +65,8 @@ def _like(old: Tensor, device: torch.device | str, byte: int | None = None) -> T
     if device == "meta":
         new = torch.empty(old.shape, dtype=old.dtype, device=device)
     else:
-        new = torch.empty_like(old, device=device)
+        is_offloaded = isinstance(old, ShardedTensor) and old._is_offloaded
+        new = torch.empty_like(old, device="cpu" if is_offloaded else device)
     if byte is not None:
         _bytes_of(new).fill_(byte)
     new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new

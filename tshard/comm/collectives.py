@@ -179,7 +179,9 @@ class Channel(NamedTuple):
         is_gloo = sent.is_cpu and not self.mesh.is_fake
         if is_gloo:
             received, sent = received.detach(), sent.detach()
-        work = start(self.mesh.group(self.axes), self.overlaps, received, sent, *args)
+        sums_aside = self.overlaps and self.steps and self.steps[0].reduced_axes
+        group = self.mesh.second_group(self.axes) if sums_aside else self.mesh.group(self.axes)
+        work = start(group, self.overlaps, received, sent, *args)
         if work is None:
             return DONE
         if is_gloo:

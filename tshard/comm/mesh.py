@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import socket
@@ -24,7 +25,12 @@ Axes = tuple[int, ...]
 
 
 class Mesh(Topology):
-    """Adds this rank's coordinate, which is None outside the mesh, and process groups."""
+    """Adds this rank's coordinate, which is None outside the mesh, and process groups.
+
+    Along its `local_axes` each rank runs its own program, so plain tensors differ there.
+    """
+
+    local_axes: Axes = ()
 
     def __init__(self, device_mesh: DeviceMesh, world: World) -> None:
         super().__init__(tuple(device_mesh.shape))
@@ -39,6 +45,8 @@ class Mesh(Topology):
         self.is_fake = dist.get_backend() == "fake"
         self.generators_agree = False
         self._groups: dict[tuple[int, ...], Any] = {}
+        self._second_groups: dict[Axes, c10d.Group] = {}
+        self._variants: dict[Axes, Mesh] = {(): self}
         self._assumed = world.assumed.get(device_mesh) or world.assumed.get(
             c10d.root_of(device_mesh)
         )
@@ -84,6 +92,40 @@ class Mesh(Topology):
             self._groups[axes] = group
         return group
 
+    def second_group(self, axes: Axes) -> c10d.Group:
+        """The same ranks with a queue of their own, so that sums do not hold up gathers."""
+        if axes not in self._second_groups:
+            first = self.group(axes)
+            ranks = dist.get_process_group_ranks(first)
+            self._second_groups[axes] = c10d.new_group_among(ranks, first, self.device_type, "sums")
+        return self._second_groups[axes]
+
+    def with_local_axes(self, axes: Axes) -> Mesh:
+        if axes not in self._variants:
+            variant = self._variants[axes] = copy.copy(self._variants[()])
+            variant.local_axes = axes
+        return self._variants[axes]
+
+    @property
+    def inner_axes(self) -> Axes:
+        return tuple(axis for axis in self.axes if axis not in self.local_axes)
+
+    def inner(self) -> Mesh:
+        """The ranks that run the same program as this one."""
+        return self._inner if self.local_axes else self
+
+    @cached_property
+    def _inner(self) -> Mesh:
+        assert self.coordinate is not None
+        axes = self.inner_axes
+        if self.names:
+            return mesh_of(self.device_mesh[tuple(self.names[axis] for axis in axes)])
+        index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
+        groups = [self.device_mesh.get_group(axis) for axis in axes]
+        names = tuple(map(str, axes))
+        ranks = self.device_mesh.mesh[index]
+        return mesh_of(DeviceMesh.from_group(groups, self.device_type, ranks, mesh_dim_names=names))
+
     @cached_property
     def has_reduce_scatter(self) -> bool:
         """Gloo's is a whole all-reduce."""
@@ -96,6 +138,10 @@ class Mesh(Topology):
         if type(index) is not int or index not in self.axes:
             raise ValueError(f"{what}: a {self} has axes {self.names or self.axes}, not {axis!r}")
         return index
+
+    def axes_named(self, what: str, given: int | str | Sequence[int | str]) -> Axes:
+        several = [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
+        return tuple(sorted({self.axis_named(what, axis) for axis in several}))
 
     def position(self, axes: tuple[int, ...]) -> int:
         """This rank's place in `group(axes)`."""
@@ -222,7 +268,8 @@ def mesh_like(
 
 def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:
     """A mesh of which all these are slices."""
-    for candidate in (*meshes, mesh_of(c10d.root_of(meshes[0].device_mesh))):
+    local_first = sorted(meshes, key=lambda mesh: not mesh.local_axes)
+    for candidate in (*local_first, mesh_of(c10d.root_of(meshes[0].device_mesh))):
         if all(mesh.axes_within(candidate) is not None for mesh in meshes):
             return candidate
     return None

@@ -62,7 +62,7 @@ def dispatch(op: Op, types: object, args: Args = (), kwargs: Kwargs | None = Non
 
 
 def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
-    mesh = mesh_of_call(args, kwargs)
+    mesh = mesh_of_call(op, args, kwargs)
     if mesh is None or (schema_of(op).written and writes_twice(op, args)):
         return run_in_parts(op, args, kwargs, one_by_one=mesh is not None)
     operands = []

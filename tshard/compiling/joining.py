@@ -29,7 +29,8 @@ def name_of(mesh: Mesh) -> str:
     """Graphs hold this rank's coordinate and the names of its groups."""
     members = mesh.coordinate is not None
     groups = [mesh.device_mesh.get_group(axis).group_name for axis in mesh.axes if members]
-    name = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, mesh.coordinate, groups))
+    place = mesh.coordinate, mesh.local_axes
+    name = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, *place, groups))
     named_meshes[name] = mesh
     return name
 

@@ -21,10 +21,12 @@ from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Maker, Value, settled, started
 from tshard.propagation.factors import LayoutError
-from tshard.propagation.placements import REPLICATE, Layout, Partial, Shard
+from tshard.propagation.placements import REPLICATE, Layout, Partial, Placement, Shard
 from tshard.propagation.spec import Spec, packed
 from tshard.propagation.transfers import detour
 from tshard.transfer import sizes
+
+_AVERAGE = Partial("avg")
 
 
 def redistribute(
@@ -120,7 +122,9 @@ def resized_like(tensor: Tensor, like: Spec) -> ShardedTensor:
 
 
 def on_mesh(gradient: Tensor, mesh: Mesh, maker: Maker = Value) -> ShardedTensor:
-    """A gradient on `mesh`, even if it is plain or comes from a larger one."""
+    """A gradient on `mesh`, even if it is plain, or comes from a larger one or a rank's batch."""
+    if mesh.local_axes and is_ranks_own(gradient, mesh):
+        return _as_term(gradient, mesh, maker)
     if not isinstance(gradient, ShardedTensor):
         return join(gradient, Spec(mesh, sizes.hints(gradient.shape), None, gradient.dtype), maker)
     spec = gradient._value.spec
@@ -131,6 +135,36 @@ def on_mesh(gradient: Tensor, mesh: Mesh, maker: Maker = Value) -> ShardedTensor
     narrow = kept.replace(mesh=mesh, placements=[kept.placements[axis] for axis in axes])
     local = to_local(redistribute(gradient, None, kept.placements))
     return join(local, packed(narrow.replace(sum_dtype=None)), maker)
+
+
+def is_ranks_own(tensor: Tensor, mesh: Mesh) -> bool:
+    """Whether a tensor may differ along the mesh's local axes."""
+    if not isinstance(tensor, ShardedTensor):
+        return True
+    its = mesh_in(tensor._value.spec)
+    return not its.local_axes and its.shape != mesh.shape
+
+
+def _as_term(gradient: Tensor, mesh: Mesh, maker: Maker) -> ShardedTensor:
+    layout: list[Placement] = [REPLICATE] * mesh.ndim
+    if isinstance(gradient, ShardedTensor):
+        inner = spec_of(gradient := on_mesh(gradient, mesh.inner())).without_terms()
+        for axis, placement in zip(mesh.inner_axes, inner.placements, strict=True):
+            layout[axis] = placement
+        local = to_local(redistribute(gradient, None, inner.placements))
+    else:
+        local = gradient.to_dense()
+    return join(
+        local, terms_of(Spec(mesh, sizes.hints(gradient.shape), layout, local.dtype)), maker
+    )
+
+
+@lru_cache(maxsize=1024)
+def terms_of(spec: Spec) -> Spec:
+    """Each rank's own gradient of a tensor that the local axes replicate is one to average."""
+    axes = mesh_in(spec).local_axes
+    pairs = enumerate(spec.placements)
+    return spec.with_placements([_AVERAGE if a in axes and p is REPLICATE else p for a, p in pairs])
 
 
 def gradient_for(
@@ -196,6 +230,7 @@ class _ToLocal(Function):
     def forward(ctx: Context, tensor: ShardedTensor, grad_placements: Placements) -> Tensor:
         local, spec = _lend(tensor), spec_of(tensor)
         ctx.spec, ctx.maker = gradient_spec(spec, grad_placements), tensor._value.maker
+        ctx.spec = ctx.spec if grad_placements else terms_of(ctx.spec)
         ctx.scale = 1 if grad_placements else terms_averaged(spec)
         return local
 

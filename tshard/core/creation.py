@@ -133,8 +133,7 @@ def shard_batch(
     `run_check` nothing is sent, and the shapes must be equal.
     """
     mesh = mesh_of(device_mesh)
-    given: Any = axis if isinstance(axis, (list, tuple)) else [axis]
-    axes = [mesh.axis_named("shard_batch", each) for each in given]
+    axes = mesh.axes_named("shard_batch", axis)
     layout = [Shard(0) if a in axes else REPLICATE for a in mesh.axes]
     is_uneven = False
     if run_check and mesh.coordinate is not None:

@@ -125,7 +125,7 @@ def run(
         local_kwargs = dict(zip(kwargs, _scan(kwargs.values(), key, ignores_numbers), strict=True))
     execution = plans.get(tuple(key))
     if execution is None:
-        mesh = mesh_of_call(args, kwargs)
+        mesh = mesh_of_call(op, args, kwargs)
         if mesh is None:
             return run_in_parts(op, args, kwargs)
         execution = CachedExecution(_plan(op, args, kwargs, mesh, wanted), Deferred in key)

@@ -1,66 +1,26 @@
 """Where gradients end up: plain for plain tensors, and in a sharded leaf's own layout.
 
 Along axes that replicate a leaf its gradient stays a pending sum, so micro-batches add up for free.
-The gradients of one backward pass then settle together, when the first of them is read.
+buckets.py decides when it settles.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections import deque
-from functools import lru_cache
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from tshard._torch import autograd, subclass
-from tshard.comm.mesh import Mesh, mesh_in
-from tshard.core.conversions import gradient_for, gradient_layout
+from tshard.comm.mesh import mesh_in
+from tshard.core.buckets import queue_of
+from tshard.core.conversions import gradient_for, gradient_layout, on_mesh, redistribute
 from tshard.core.tensor import ShardedTensor, spec_of, value_of
-from tshard.core.value import Value, started
+from tshard.core.value import Value
 from tshard.propagation.placements import REPLICATE
-from tshard.propagation.spec import Spec, packed
-
-
-class _Bucket(dict[Value, None]):
-    """An ordered set, which its members keep alive."""
-
-
-class _Queue:
-    """The gradients of one mesh that are on their way, or that wait to settle together."""
-
-    def __init__(self) -> None:
-        self._in_flight: deque[Value] = deque()
-        self._open: tuple[int, weakref.ref[_Bucket]] | None = None  # After its backward pass.
-
-    def send_off(self, value: Value, target: Spec) -> Value:
-        """Start the move and let backward go on. Each one in flight holds a whole gradient."""
-        self._wait()
-        autograd.after_backward(self._wait)
-        cause = "bringing a gradient to its parameter's layout"
-        self._in_flight.append(started(value, target, cause))
-        return self._in_flight[-1]
-
-    def _wait(self) -> None:
-        while self._in_flight:
-            self._in_flight.popleft().freshen()
-
-    def add_to_bucket(self, root: Value) -> None:
-        this_pass = autograd.backward_pass_id()
-        bucket = self._open[1]() if self._open and self._open[0] == this_pass else None
-        if not bucket:
-            bucket = _Bucket()
-            self._open = this_pass, weakref.ref(bucket)
-        if root.bucket is not None:
-            root.bucket.pop(root, None)
-        root.bucket = bucket
-        bucket[root] = None
-
-
-@lru_cache(maxsize=64)
-def _queue_of(mesh: Mesh) -> _Queue:
-    return _Queue()
+from tshard.propagation.spec import packed
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -98,16 +58,32 @@ def _store_plain(leaf: Tensor) -> None:
 
 def watch_leaf(tensor: ShardedTensor) -> None:
     differentiable = tensor.is_floating_point() or tensor.is_complex()
-    if (
-        tensor._has_gradient_hook
-        or not (differentiable and tensor.is_leaf)
-        or tensor.is_inference()
-    ):
+    must_average = mesh_in(tensor._value.spec).local_axes and not tensor._has_averaging_hook
+    is_watched = tensor._has_gradient_hook and not must_average
+    if is_watched or not (differentiable and tensor.is_leaf) or tensor.is_inference():
         return
     # Only a tensor that requires a gradient takes a hook, but a frozen one may be thawed.
     required, tensor.requires_grad = tensor.requires_grad, True
-    tensor.register_post_accumulate_grad_hook(_lay_out_gradient)  # type: ignore[no-untyped-call]
+    if not tensor._has_gradient_hook:
+        tensor.register_post_accumulate_grad_hook(_lay_out_gradient)  # type: ignore[no-untyped-call]
+    if must_average:
+        hook = unserializable_hook(partial(_averaged, weakref.ref(tensor)))
+        tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+        tensor._has_averaging_hook = True
     tensor.requires_grad, tensor._has_gradient_hook = required, True
+
+
+def _averaged(leaf: weakref.ref[ShardedTensor], gradient: Tensor | None) -> Tensor | None:
+    """A leaf that met a rank's own batch outside its block gets that rank's own gradient."""
+    tensor = leaf()
+    if tensor is None or gradient is None:
+        return None
+    own = tensor._value.spec
+    if isinstance(gradient, ShardedTensor) and gradient._value.spec.mesh is own.mesh:
+        is_ready = tensor._holds_gradient or gradient._value.spec.placements == own.placements
+        if is_ready:
+            return None
+    return redistribute(on_mesh(gradient, mesh_in(own)), None, own.placements)
 
 
 def _lay_out_gradient(leaf: ShardedTensor) -> None:
@@ -124,19 +100,20 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
     spec = spec_of(gradient)
     if spec.placements == own.placements:
         return
-    value, queue = value_of(gradient), _queue_of(mesh_in(own))
+    value, queue = value_of(gradient), queue_of(mesh_in(own))
     if spec.sum_dtype and spec.shard_dtype is spec.dtype:
         # A parameter's gradient is summed in its own dtype, whatever dtype the products had.
         value = gradient._value = Value(
             packed(spec.replace(sum_dtype=None)), Value.fit(value.local, packed(spec))
         )
+    (value.root or value).wire_dtype = leaf._reduce_dtype
     target = packed(value.spec.with_placements(gradient_layout(own, spec)))
-    if target.placements != spec.placements:
+    if target.placements != spec.placements and not leaf._holds_gradient:
         value = gradient._value = queue.send_off(value, target)
     root = value.root or value
-    if root.spec.partial_axes:
-        root.may_reopen = True
-        queue.add_to_bucket(root)
+    if root.spec.partial_axes and not leaf._holds_gradient:
+        root.may_reopen, root.wire_dtype = True, leaf._reduce_dtype
+        queue.add(leaf, root)
 
 
 def reopen(gradient: Tensor, term: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Calls that no single plan covers: operands on several meshes, or lists that alias."""
+"""Calls that no single plan covers: several meshes, a rank's own batch, or lists that alias."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tshard._torch import dynamo
 from tshard.comm.mesh import Mesh, common_mesh, mesh_in
 from tshard.core.conversions import lifted
 from tshard.core.execution import Args, Kwargs
+from tshard.core.local_axes import meets_own_batch, run_on_own_batch
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, schema_of
@@ -19,10 +20,10 @@ def _meshes(tree: object) -> list[Mesh]:
     return list(dict.fromkeys(mesh_in(t._value.spec) for t in leaves(tree, ShardedTensor)))
 
 
-def mesh_of_call(args: Args, kwargs: Kwargs) -> Mesh | None:
-    """None if there are several."""
+def mesh_of_call(op: Op, args: Args, kwargs: Kwargs) -> Mesh | None:
+    """None if the call must run in parts."""
     first, *others = _meshes((args, kwargs))
-    return None if others else first
+    return None if others or (first.local_axes and meets_own_batch(op, args, kwargs)) else first
 
 
 def _is_per_element(op: Op) -> bool:
@@ -60,7 +61,7 @@ def run_in_parts(op: Op, args: Args, kwargs: Kwargs, one_by_one: bool = False) -
         groups.setdefault(place if one_by_one else meshes, []).append(place)
     if len(groups) == 1 and not one_by_one:
         lone = [*_meshes(lists), *_meshes([written_for_all])]
-        if len(set(lone)) > 1:
+        if len(set(lone)) > 1 or meets_own_batch(op, args, kwargs):
             return _run_lifted(op, args, kwargs)
     results: dict[int, Tensor] = {}
     for places in groups.values():
@@ -71,6 +72,8 @@ def run_in_parts(op: Op, args: Args, kwargs: Kwargs, one_by_one: bool = False) -
 
 
 def _run_lifted(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if meets_own_batch(op, args, kwargs):
+        return run_on_own_batch(op, args, kwargs)
     with dynamo.untraced():
         mesh = common_mesh(_meshes((args, kwargs)))
     if mesh is None:

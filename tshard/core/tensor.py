@@ -28,6 +28,10 @@ class ShardedTensor(Tensor):
     _value: Value
     _is_marked_parameter = False
     _has_gradient_hook = False
+    _has_averaging_hook = False
+    _holds_gradient = False  # Inside `no_sync` its gradient stays a pending sum.
+    _reduce_dtype: torch.dtype | None = None
+    _is_offloaded = False
     _given_gradient: Callable[[], Tensor | None] = staticmethod(lambda: None)  # A weak reference.
 
     __torch_function__ = subclass.no_torch_function  # type: ignore[assignment]

@@ -96,7 +96,7 @@ class _Linear(Function):
 
 
 def _apply(linear: _Map, tensor: Tensor) -> ShardedTensor:
-    result: ShardedTensor = _Linear.apply(tensor, partial(linear))  # type: ignore[arg-type]
+    result: ShardedTensor = _Linear.apply(tensor, partial(linear))  # type: ignore[arg-type, misc]
     return result
 
 

@@ -69,6 +69,8 @@ class Value:
     in_cuda_graph = False
     mirrors: Followers | None = None  # None only if no rank has any.
     bucket: dict[Value, None] | None = None  # Gradients that settle together.
+    on_settled: Callable[[], None] | None = None
+    wire_dtype: torch.dtype | None = None  # In which the user wants its terms summed.
 
     def __init__(self, spec: Spec, local: Tensor) -> None:
         self.spec = spec
@@ -115,8 +117,16 @@ class Value:
 
         With `borrow` a result may be a view of its source. With `donate` it may overwrite it.
         """
-        transfer = transfer_of(*zip([value.spec for value in values], targets, strict=True))
+        transfer = transfer_of(*zip([value.sent_spec() for value in values], targets, strict=True))
         return transfer([value.local for value in values], cause, borrow, donate)
+
+    def sent_spec(self) -> Spec:
+        """It may name a wider dtype than the shard has, since the pack does that cast."""
+        wire = (self.root or self).wire_dtype
+        is_summed = (
+            wire is not None and self.spec.partial_axes and self.spec.dtype.is_floating_point
+        )
+        return self.spec.replace(sum_dtype=wire) if is_summed else self.spec
 
     def moved_shard(self, target: Spec, cause: Cause, borrow: bool = False) -> Tensor:
         return self.transfer([self], [target], cause, borrow)[0]
@@ -200,7 +210,7 @@ def in_mode_of(shard: Tensor) -> AbstractContextManager[object]:
 
 def started(value: Value, target: Spec, cause: Cause) -> Value:
     """The value in another layout, which arrives at its first use."""
-    finish = transfer_of((value.spec, target)).start([value.local], cause)
+    finish = transfer_of((value.sent_spec(), target)).start([value.local], cause)
     result = Value.later(target, value.local, lambda: finish()[0])
     in_flight.add(result)
     return result
@@ -228,7 +238,7 @@ def settle(requests: Iterable[tuple[Value, Axes]], cause: Cause) -> None:
             mate, _ = root.bucket.popitem()
             wanted.setdefault(mate, set()).update(mate.spec.partial_axes)
         wanted.setdefault(root, set()).update(axes)
-    for roots in _batches(wanted):
+    for roots in batches(wanted):
         targets = [_reduced(root.freshen().spec, frozenset(wanted[root])) for root in roots]
         donate = not any(root.exposed for root in roots)
         with in_mode_of(roots[0].local):
@@ -236,10 +246,13 @@ def settle(requests: Iterable[tuple[Value, Axes]], cause: Cause) -> None:
         for root, spec, shard in zip(roots, targets, shards, strict=True):
             root.bucket = None
             root.hold(spec, shard)
+            if root.on_settled is not None:
+                root.on_settled()
 
 
-def _batches(roots: Iterable[Value]) -> list[list[Value]]:
-    batches: list[list[Value]] = []
+def batches(roots: Iterable[Value]) -> list[list[Value]]:
+    """Those that can travel together, up to `BUCKET_BYTES` at a time."""
+    found: list[list[Value]] = []
     filling: dict[object, tuple[list[Value], int]] = {}
     for root in roots:
         kind = root.spec.mesh, root.local.device, root.local.is_inference()
@@ -247,10 +260,10 @@ def _batches(roots: Iterable[Value]) -> list[list[Value]]:
         batch, filled = filling.get(kind, ([], 0))
         if not batch or filled + size > BUCKET_BYTES:
             batch, filled = [], 0
-            batches.append(batch)
+            found.append(batch)
         batch.append(root)
         filling[kind] = batch, filled + size
-    return batches
+    return found
 
 
 def settled(value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""`save_pretrained` and `resize_token_embeddings` of transformers and peft, on sharded models.
+"""Saving, resizing and generating with sharded models of transformers and peft.
 
 Their classes are wrapped once a parameter is sharded. Other models pass straight through.
 """
@@ -19,6 +19,7 @@ from tshard.checkpoint.export import whole_state
 from tshard.core.conversions import resized_like
 from tshard.core.identity import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.scheduling import hooks_in
 
 Method = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -101,8 +102,16 @@ def _resize(resize: Method, model: nn.Module, given: Arguments) -> object:
     return embedding
 
 
+def _generate(generate: Method, model: nn.Module, given: Arguments) -> object:
+    """A rank that has finished its own text must go on gathering weights for the others."""
+    if any(hooks.scheduler.needs_every_rank for hooks in hooks_in(model)):
+        given.setdefault("synced_gpus", True)
+    return generate(**given)
+
+
 @cache
 def _adapt_transformers() -> None:
+    _wrap(sys.modules["transformers"].GenerationMixin, "generate", _generate)
     kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
     _wrap(kind, "save_pretrained", _save_model)
     _wrap(kind, "resize_token_embeddings", _resize)

@@ -29,10 +29,12 @@ def resolve_pins(model: nn.Module, mesh: Mesh, given: Mapping[str, Any]) -> dict
                 wanted.items() if isinstance(wanted, Mapping) else [(None, wanted)]
             ):
                 layout = as_placements(placements, mesh)
-                if len(layout) != mesh.ndim:
+                if mesh.local_axes and len(layout) == mesh.ndim:
+                    layout = tuple(layout[axis] for axis in mesh.inner_axes)
+                if len(layout) != len(mesh.inner_axes) or not layout:
                     raise LayoutError(
                         f"shard_module: '{pattern}' has {len(layout)} placements for a {mesh}; "
-                        "give one per mesh axis"
+                        "give one per mesh axis. Nothing can be pinned along a local_batch axis"
                     )
                 if pins.setdefault(key, layout) != layout:
                     raise ValueError(f"shard_module: two patterns pin {name} differently")
@@ -51,10 +53,10 @@ def is_pin(hook: object) -> bool:
 
 def add_pins(mesh: Mesh, inputs: dict[nn.Module, Pins], outputs: dict[nn.Module, Pins]) -> None:
     for module, pinned in inputs.items():
-        hook = as_pin(partial(_pin_inputs, mesh, pinned))
+        hook = as_pin(partial(_pin_inputs, mesh.inner(), pinned))
         module.register_forward_pre_hook(hook, with_kwargs=True)
     for module, pinned in outputs.items():
-        module.register_forward_hook(as_pin(partial(_pin_outputs, mesh, pinned)))
+        module.register_forward_hook(as_pin(partial(_pin_outputs, mesh.inner(), pinned)))
 
 
 def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:

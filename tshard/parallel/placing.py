@@ -14,6 +14,7 @@ from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.creation import distribute_tensor
 from tshard.core.identity import take_over
 from tshard.core.layouts import Placements, as_placements, make_spec
+from tshard.core.quantised import QuantisedTensor
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel import tp_plan
 from tshard.propagation.factors import LayoutError
@@ -22,7 +23,11 @@ from tshard.propagation.topology import Topology
 
 
 def place_parameters(
-    model: nn.Module, mesh: Mesh, layouts: dict[str, Layout], source: int | None
+    model: nn.Module,
+    mesh: Mesh,
+    layouts: dict[str, Layout],
+    source: int | None,
+    with_buffers: bool = True,
 ) -> None:
     if source is not None and mesh.coordinate is not None:
         _require_same_model(model, mesh, layouts)
@@ -30,14 +35,26 @@ def place_parameters(
     while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
         tensor, names = owners.popitem()
         if names[0] in layouts:
-            layout = layouts[names[0]]
-            take_over(
-                tensor,
-                distribute_tensor(tensor.detach(), mesh.device_mesh, layout, src_data_rank=source),
-            )
-        else:
+            _place(tensor, mesh, layouts[names[0]], source)
+        elif with_buffers:
             tensor = _same_everywhere(tensor, mesh, source)
         replace_tensor(model, names, tensor)  # Also lets torch's registration hooks see it.
+
+
+def _place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) -> None:
+    if mesh.local_axes and is_quantised(parameter):  # It is frozen, so each program has its own.
+        layout = tuple(layout[axis] for axis in mesh.inner_axes)
+        if all(placement is REPLICATE for placement in layout):
+            return
+        mesh = mesh.inner()
+    whole = parameter.detach()
+    take_over(parameter, distribute_tensor(whole, mesh.device_mesh, layout, src_data_rank=source))
+
+
+def is_quantised(parameter: Tensor) -> bool:
+    if isinstance(parameter, ShardedTensor):
+        return isinstance(parameter, QuantisedTensor)
+    return hasattr(parameter, "__tensor_flatten__")
 
 
 def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
@@ -58,10 +75,11 @@ def replace_tensor(model: nn.Module, names: list[str], new: Tensor) -> None:
 def split_further(parameter: Tensor, layout: Layout, mesh: Mesh, axis: int) -> Layout:
     """Shard along one more axis, on a dim of its own so that gathering it involves no other axis.
 
-    Vectors stay whole: they take little memory, and each would cost three collectives a step.
+    With a joined batch vectors stay whole, since a compiled graph would gather each by itself.
     """
     free = [dim for dim in range(parameter.ndim) if not any(p.is_shard(dim) for p in layout)]
-    if layout[axis] is not REPLICATE or parameter.ndim < 2 or not free:
+    stays_whole = is_quantised(parameter) if mesh.local_axes else parameter.ndim < 2
+    if layout[axis] is not REPLICATE or stays_whole or not free:
         return layout
     ranks, sizes = mesh.shape[axis], parameter.shape
     dim = min(free, key=lambda dim: -(-sizes[dim] // ranks) / max(sizes[dim], 1))  # Most even.

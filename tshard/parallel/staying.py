@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tshard._torch import objects
 from tshard.comm.mesh import mesh_in
 from tshard.core.creation import distribute_tensor
+from tshard.core.local_axes import move_to_variant
 from tshard.core.tensor import ShardedTensor, spec_of
 
 
@@ -23,8 +24,10 @@ def like_parameter(tensor: Tensor, parameter: Tensor) -> Tensor:
     if tensor.shape != parameter.shape or tensor.layout != torch.strided:
         return tensor
     spec = spec_of(parameter).without_terms()
-    mesh = mesh_in(spec).device_mesh
-    return distribute_tensor(tensor.detach(), mesh, spec.placements, src_data_rank=None)
+    mesh = mesh_in(spec)
+    part = distribute_tensor(tensor.detach(), mesh.device_mesh, spec.placements, src_data_rank=None)
+    move_to_variant(part, mesh)
+    return part.cpu() if parameter._is_offloaded else part
 
 
 def _before_assigning(

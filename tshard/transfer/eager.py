@@ -103,6 +103,8 @@ class Exchange:
         overlaps: bool = False,
     ) -> Callable[[], list[Tensor]]:
         """Pack and start the collective. It may read a source in place, or write to it, if told."""
+        if len(sources) > 1 and len({source.dtype for source in sources}) > 1:
+            sources = [source.to(self.wire_dtype) for source in sources]  # A pack reads one dtype.
         pack, first = self._pack(tuple(map(Tensor.stride, sources))), sources[0]
         may_use = (may_write if self._sums else may_read) and not self.wire.is_padded
         if may_use and pack.is_identity and first.dtype is self.wire_dtype:
@@ -242,6 +244,54 @@ class Transfer:
             return self._run(self.stages[last + 1 :], results, cause, True, True)
 
         return finish
+
+
+class Flight:
+    """A transfer whose collectives all run in the background, in rounds.
+
+    A round is all that needs no result of another collective. Every rank calls the same methods.
+    """
+
+    def __init__(self, transfer: Transfer, shards: Sequence[Tensor], cause: Cause) -> None:
+        self._stages, self._shards, self._cause = transfer.stages, list(shards), cause
+        self._running: list[tuple[tuple[int, ...], Callable[[], list[Tensor]]]] = []
+        self._ours: set[int] = set()
+        self.advance()
+
+    @property
+    def has_more_rounds(self) -> bool:
+        return any(isinstance(stage, Exchange) for _, stage in self._stages)
+
+    def advance(self) -> None:
+        """Wait for this round, and start the next."""
+        shards = self._shards
+        for members, wait in self._running:
+            for member, result in zip(members, wait(), strict=True):
+                shards[member] = result
+            self._ours.update(members)
+        stages, self._stages, self._running = self._stages, [], []
+        busy: set[int] = set()
+        for members, stage in stages:
+            if busy.intersection(members):
+                self._stages.append((members, stage))
+                busy.update(members)
+            elif isinstance(stage, LocalMove):
+                shards[members[0]] = stage(shards[members[0]])
+            else:
+                sources, may_write = [shards[i] for i in members], self._ours.issuperset(members)
+                wait = stage.start(sources, self._cause, True, may_write, overlaps=True)
+                self._running.append((members, wait))
+                busy.update(members)
+                for member in members:  # Its buffer holds what the collective needs.
+                    shards[member] = _GONE
+
+    def finish(self) -> list[Tensor]:
+        while self._running:
+            self.advance()
+        return self._shards
+
+
+_GONE = torch.empty(0, device="meta")
 
 
 @lru_cache(maxsize=1024)
