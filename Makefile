@@ -53,7 +53,7 @@ test-torch-%: .venvs/torch-%/installed
 .PRECIOUS: .venvs/torch-%/installed
 .venvs/torch-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venvs/torch-$*
-	.venvs/torch-$*/bin/pip install --quiet $(torch-$*) --editable '.[test]'
+	.venvs/torch-$*/bin/pip install --quiet $(torch-$*) --editable '.[test,trl,lightning]'
 	touch $@
 
 .venvs/cuda/ready: pyproject.toml constraints.txt

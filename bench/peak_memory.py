@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _status(field):
@@ -26,6 +26,13 @@ class PeakMemory:
             libc.malloc_trim(0)
         self.base = torch.cuda.memory_allocated() if self.on_gpu else _status("VmRSS")
         self.restart()
+
+    @staticmethod
+    def stop():
+        """Let the allocator keep freed memory again, which is much quicker."""
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
     def restart(self):
         if self.on_gpu:

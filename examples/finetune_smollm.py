@@ -2,6 +2,9 @@
 
 torchrun --standalone --nproc-per-node 2 examples/finetune_smollm.py --steps 3 --checkpoint run
 torchrun --standalone --nproc-per-node 3 examples/finetune_smollm.py --checkpoint run --export out
+
+It saves after every step, so it can be killed at any time. `--parallel fsdp2` trains the same way
+with torch's FSDP2, to compare the losses.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from huggingface_hub import snapshot_download
+from torch.distributed.fsdp import fully_shard
 
 import tshard
 
@@ -26,14 +30,16 @@ CHATS = [
     ("What is an all-gather?", "Every rank collects all of the shards."),
     ("What is a checkpoint?", "The state of a run, saved to resume it."),
 ]
-BATCH = 4
+BATCH = 6
 
 
 def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--tiny", action="store_true", help="a small random model; no download")
-    parser.add_argument("--parallel", choices=["tensor", "fully-sharded"], default="tensor")
+    parser.add_argument(
+        "--parallel", choices=["tensor", "fully-sharded", "fsdp2"], default="fully-sharded"
+    )
     parser.add_argument("--steps", type=int, default=6, help="the step to stop at")
     parser.add_argument("--checkpoint", type=Path, help="save here, and resume from here")
     parser.add_argument("--export", type=Path, help="write safetensors here at the end")
@@ -61,10 +67,10 @@ def describe(options):
     return folder, config, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def batch_at(step, tokenizer):
-    """The whole batch. It depends only on the step, so a resumed run sees the same data."""
+def batch_at(step, tokenizer, part=0, parts=1):
+    """One part of a step's batch, padded to its own longest sample."""
     rows = []
-    for i in range(step * BATCH, (step + 1) * BATCH):
+    for i in range(step * BATCH + part, (step + 1) * BATCH, parts):
         question, answer = CHATS[i % len(CHATS)]
         if tokenizer is None:
             rows.append(list(f"{question} {answer}".encode()))
@@ -75,22 +81,33 @@ def batch_at(step, tokenizer):
     return {"input_ids": labels.clamp(min=0), "labels": labels}
 
 
-def fine_tune(mesh, options):
-    """Return the loss of each step that this run takes."""
-    folder, config, tokenizer = describe(options)
+def count_targets(batch):
+    return int((batch["labels"][:, 1:] != -100).sum())
+
+
+def build(mesh, parallel, folder, config):
     with torch.device("meta"):  # So no rank ever holds the whole model.
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if options.parallel == "tensor":
+    if parallel == "tensor":
         tshard.shard_module(model, mesh, model.tp_plan)
-        batch_layout = [tshard.Replicate()]
-    else:
-        tshard.shard_module(model, mesh, {}, fully_shard=0)
-        batch_layout = [tshard.Shard(0)]
+    elif parallel == "fully-sharded":
+        tshard.shard_module(model, mesh, fully_shard=0, local_batch=0)
     torch.manual_seed(0)
     if folder is None:
         tshard.init_parameters(model)
     else:
         tshard.load_safetensors(folder, model)
+    if parallel == "fsdp2":
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+    return model
+
+
+def fine_tune(mesh, options):
+    """Return the loss of each step that this run takes."""
+    folder, config, tokenizer = describe(options)
+    model = build(mesh, options.parallel, folder, config)
+    part, parts = (0, 1) if options.parallel == "tensor" else (mesh.get_rank(), mesh.size())
     held = sum(p.to_local().numel() for p in model.parameters())
     say(f"{mesh.size()} ranks; the first holds {held:,} of {model.num_parameters():,} parameters")
 
@@ -100,21 +117,22 @@ def fine_tune(mesh, options):
         start = tshard.load_checkpoint(options.checkpoint, model, optimizer)["step"]
         say(f"Resumed after step {start}")
     for step in range(start, options.steps):
-        batch = {
-            name: tshard.distribute_tensor(tensor, mesh, batch_layout, src_data_rank=None)
-            for name, tensor in batch_at(step, tokenizer).items()
-        }
-        loss = model(**batch, use_cache=False).loss
+        batch = batch_at(step, tokenizer, part, parts)
+        batch = {name: tensor.to(mesh.device_type) for name, tensor in batch.items()}
+        # Gradients are averaged, so this weighs every token alike on any number of ranks.
+        share = count_targets(batch) * parts / count_targets(batch_at(step, tokenizer))
+        loss = model(**batch, use_cache=False).loss * share
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())  # Every rank takes part in this.
+        total = torch.tensor(loss.item(), device=mesh.device_type)
+        dist.all_reduce(total)
+        losses.append(total.item() / mesh.size())
+        if options.checkpoint:
+            tshard.save_checkpoint(options.checkpoint, model, optimizer, extra={"step": step + 1})
         say(f"Step {step + 1}: loss {losses[-1]:.6f}")
 
-    if options.checkpoint and losses:
-        tshard.save_checkpoint(options.checkpoint, model, optimizer, extra={"step": options.steps})
-        say(f"Saved {options.checkpoint}")
     if options.export:
         tshard.save_safetensors(options.export, model)
         if tokenizer is not None and dist.get_rank() == 0:

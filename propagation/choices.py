@@ -105,7 +105,8 @@ def combine(
     exchange = 0.0
     if mesh.count(axes) > 1:
         rows = count_rows(rule, inputs[0])
-        exchange = mesh.link(axes).seconds(rows * _STATISTICS_BYTES * (mesh.count(axes) - 1))
+        volume = rows * _STATISTICS_BYTES * (mesh.count(axes) - 1)
+        exchange = mesh.link(axes).seconds(volume, "all_gather")
     return Strategy(inputs, outputs, costs, cost + exchange, axes, exchange, tuple(choices), part)
 
 

@@ -4,27 +4,51 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 
 from tshard.propagation.documents import read_document, write_document
 
-FORMAT, VERSION = "tshard-cost-profile", 1
+FORMAT, VERSION = "tshard-cost-profile", 2
+COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 
 
 @dataclass(frozen=True)
 class Link:
-    """Seconds to start a collective, and bytes per second that one rank can send."""
+    """Seconds to start a collective, and bytes per second that one rank can send.
+
+    `latencies` has those of the kinds of collective that differ from `latency`, by name.
+    """
 
     latency: float
     bandwidth: float
+    latencies: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        own = self.latencies
+        if not isinstance(own, Mapping) or own.keys() - set(COLLECTIVES):
+            raise ValueError(
+                f"a link's latencies map some of {COLLECTIVES} to seconds, not {own!r}"
+            )
+        object.__setattr__(self, "latencies", dict(own))
+        numbers = {"latency": self.latency, "bandwidth": self.bandwidth}
+        for name, value in (numbers | {f"latency of {k}": v for k, v in own.items()}).items():
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise ValueError(f"a link's {name} must be a positive number, not {value!r}")
 
-    def seconds(self, volume: float) -> float:
-        return self.latency + volume / self.bandwidth
+    def seconds(self, volume: float, collective: str = "") -> float:
+        return self.latencies.get(collective, self.latency) + volume / self.bandwidth
+
+    @property
+    def least_latency(self) -> float:
+        return min([self.latency, *self.latencies.values()])
+
+
+def slowest(links: list[Link]) -> Link:
+    """A collective over several links runs at this one's pace."""
+    named = sorted({name for link in links for name in link.latencies})
+    latencies = {name: max(link.seconds(0, name) for link in links) for name in named}
+    return Link(max(x.latency for x in links), min(x.bandwidth for x in links), latencies)
 
 
 @dataclass(frozen=True)
@@ -35,7 +59,9 @@ class CostProfile:
     across_hosts: Link
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_document(path, FORMAT, VERSION, asdict(self))
+        links = {name: {k: v for k, v in link.items() if v} for name, link in asdict(self).items()}
+        is_new = any("latencies" in link for link in links.values())  # Else any release reads it.
+        write_document(path, FORMAT, VERSION if is_new else 1, links)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> CostProfile:
@@ -46,8 +72,14 @@ class CostProfile:
         links = []
         for name in names:
             fields = document.get(name)
-            if not isinstance(fields, dict) or set(fields) != {"latency", "bandwidth"}:
-                raise ValueError(f'{path}: "{name}" must hold just "latency" and "bandwidth"')
+            if not isinstance(fields, dict) or fields.keys() - {"latencies"} != {
+                "latency",
+                "bandwidth",
+            }:
+                raise ValueError(
+                    f'{path}: "{name}" must hold just "latency" and "bandwidth", '
+                    'and may hold "latencies"'
+                )
             try:
                 links.append(Link(**fields))
             except ValueError as error:

@@ -128,7 +128,8 @@ def plan_step(source: Spec, target: Spec) -> Step:
         elif not _narrows(source, target, gathered_dims):  # Else most pieces would be padding.
             collective = Collective.ALL_GATHER
     volume = elements * _wire_dtype(source, target, bool(reduced)).itemsize
-    return Step(source, target, collective, axes, reduced, volume, mesh.link(axes).seconds(volume))
+    cost = mesh.link(axes).seconds(volume, collective.value)
+    return Step(source, target, collective, axes, reduced, volume, cost)
 
 
 def _passes_to_another_axis(axis: int, source: Spec, target: Spec) -> bool:

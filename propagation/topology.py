@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 
-from tshard.propagation.profiles import H100_NVLINK, CostProfile, Link
+from tshard.propagation.profiles import H100_NVLINK, CostProfile, Link, slowest
 
 
 class Topology:
@@ -74,9 +74,7 @@ class Topology:
         """A collective over several axes runs at the pace of the slowest."""
         link = self._joint_links.get(axes)
         if link is None:
-            links = [self.links[axis] for axis in axes]
-            link = Link(max(x.latency for x in links), min(x.bandwidth for x in links))
-            self._joint_links[axes] = link
+            link = self._joint_links[axes] = slowest([self.links[axis] for axis in axes])
         return link
 
     def count(self, axes: Sequence[int]) -> int:

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
         if not first.axes:
             return 0.0
         volume = math.fsum(step.volume for step in self.steps)  # Exact, so order cannot matter.
-        return first.source.mesh.link(first.axes).seconds(volume)
+        return first.source.mesh.link(first.axes).seconds(volume, first.collective.value)
 
 
 def is_reachable(source: Spec, target: Spec) -> bool:
@@ -77,7 +77,7 @@ def plan_transfer(source: Spec, target: Spec) -> TransferPlan:
         return TransferPlan((*steps, Step(whole, target, Collective.NONE)), cost)
 
     best = _hop(source, target)
-    if best.cost <= 2 * min(link.latency for link in source.mesh.links):
+    if best.cost <= 2 * min(link.least_latency for link in source.mesh.links):
         return best  # Two collectives could not even start in that time.
     changing = [
         axis

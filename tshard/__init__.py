@@ -26,8 +26,10 @@ from tshard.core.tensor import ShardedTensor
 from tshard.display.pictures import draw
 from tshard.integrations import pretrained as _pretrained  # noqa: F401  (Adds its hooks.)
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
+from tshard.integrations.entries import from_pretrained, prepare
 from tshard.modules import shard_module
 from tshard.parallel.scheduling import no_sync
+from tshard.parallel.styles import distribute_module
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
 from tshard.propagation import (
@@ -65,12 +67,14 @@ __all__ = [
     "Shard",
     "ShardedTensor",
     "complete_plan",
+    "distribute_module",
     "distribute_tensor",
     "draw",
     "dry_run",
     "empty",
     "explain",
     "from_dtensor",
+    "from_pretrained",
     "full",
     "full_state_dict",
     "init_device_mesh",
@@ -81,6 +85,7 @@ __all__ = [
     "matmul",
     "no_sync",
     "ones",
+    "prepare",
     "rand",
     "randn",
     "register_rule",

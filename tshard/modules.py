@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.comm.mesh import mesh_of
-from tshard.parallel import pins, placing, same_inputs, scheduling, static_cache
+from tshard.parallel import pins, placing, same_inputs, scheduling, static_cache, wrappers
 from tshard.parallel.blocks import Blocks, choose_blocks
 from tshard.parallel.gathering import Options
 from tshard.planning import applying, defaults
@@ -70,7 +70,9 @@ def shard_module(
     if isinstance(plan, Plan):
         applying.check_fit(plan, model, live)
         inputs = {**plan.submodule_inputs, **(inputs or {})}
-    layouts = placing.resolve_plan(model, live, plan)
+    # As after `parallelize_module`, whose model keeps its other tensors plain.
+    on_slices = placing.layouts_on_slices(model, live)
+    layouts = placing.resolve_plan(model, live, plan, on_slices)
     members = choose_blocks(model, blocks)
     if live.coordinate is not None:
         live = live.with_local_axes(local_axes)
@@ -79,6 +81,7 @@ def shard_module(
         for name, layout in layouts.items():
             layouts[name] = placing.split_further(model.get_parameter(name), layout, live, axis)
 
+    wrappers.refuse_torchs()
     for earlier in scheduling.hooks_in(model):
         earlier.remove()
     placing.place_parameters(model, live, layouts, src_data_rank)
@@ -90,7 +93,7 @@ def shard_module(
     gathered = tuple(sorted({*local_axes, *split_axes}))
     others = [axis for axis in live.axes if axis not in gathered and live.shape[axis] > 1]
     is_sharded = any(layout[axis].is_shard() for layout in layouts.values() for axis in others)
-    shows_plain = bool(local_axes) and not (is_sharded or any(pinned))
+    shows_plain = bool(local_axes) and (bool(on_slices) or not (is_sharded or any(pinned)))
     precision = param_dtype, reduce_dtype
     options = Options(gathered, local_axes, shows_plain, *precision, reshard_after_forward, offload)
     scheduling.schedule(model, members, live, options)

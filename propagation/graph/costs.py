@@ -71,7 +71,7 @@ def op_seconds(operation: Operation, strategy: Strategy) -> float:
         seconds += flops * _share(operation, strategy) / speed
     mesh = strategy.output_specs[0].mesh
     if size := statistics_bytes(operation, strategy, (0,) * mesh.ndim):
-        seconds += mesh.link(strategy.exchange_axes).seconds(size)
+        seconds += mesh.link(strategy.exchange_axes).seconds(size, "all_gather")
     return seconds
 
 

@@ -134,6 +134,7 @@ class Graph:
 
     def __init__(self, mesh: Topology, forward: Sequence[Node], backward: Sequence[Node]) -> None:
         self.mesh = mesh
+        self.offloads = False  # Parameters, gradients and optimizer state rest on the host.
         self.nodes = [*forward, *backward]
         self.backward_start = len(forward)
         self.position = {node: index for index, node in enumerate(self.nodes)}

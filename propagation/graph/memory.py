@@ -30,7 +30,10 @@ def copy_bytes(source: Spec, target: Spec) -> int:
 
 
 def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
-    """Parameters and their optimizer state stay throughout; gradients and outputs, once made."""
+    """Parameters and their optimizer state stay throughout; gradients and outputs, once made.
+
+    If they are offloaded, one copy of a parameter stays while the graph reads it, and no state.
+    """
     end = len(graph.nodes) - 1
     trained = {node.like for node in graph.with_role(Role.GRADIENT)}
     spare = spare_values(graph)
@@ -39,7 +42,8 @@ def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
     blocks = []
     for position in range(end, -1, -1):
         node = graph.nodes[position]
-        stays = node.role in (*_RESIDENT, *HANDED_OUT, Role.SEED)
+        is_away = graph.offloads and node.role in (Role.PARAMETER, Role.GRADIENT)
+        stays = node.role in (*_RESIDENT, *HANDED_OUT, Role.SEED) and not is_away
         stops = [end if stays else needed.get(value, position) for value in node.results]
         last = max(stops) if node in views else position
         for slot, value in enumerate(node.operands):
@@ -51,6 +55,9 @@ def blocks_of(graph: Graph, optimizer_states: int) -> list[Block]:
         takes_over = node.operation.is_view and bool(node.operands)
         start = 0 if node.role in _RESIDENT else min(position + takes_over, end)
         count = 1 + optimizer_states * (node in trained and node.role is Role.PARAMETER)
+        if is_away and node.role is Role.PARAMETER:
+            readers = graph.readers[node.results[0]]
+            start, count = min((graph.position[by] for by, _ in readers), default=position), 1
         blocks += [
             Block(v, start, stop, count) for v, stop in zip(node.results, stops, strict=True)
         ]

@@ -55,12 +55,12 @@ def group_of(mesh, axes):
     return mine, count
 
 
-def compare(mesh, model, loss, plan=None, parts=1, skips=False, after=None, **options):
+def compare(mesh, model, loss, plan=None, parts=1, skips=False, before=None, after=None, **options):
     """Three steps of `parts` micro-batches. Returns the sharded model."""
     mine, groups = group_of(mesh, options.setdefault("local_batch", 0))
     model = model.to(mesh.device_type, torch.float64)
     plain = copy.deepcopy(model)
-    tshard.shard_module(model, mesh, plan, **options)
+    tshard.shard_module(before(model) if before else model, mesh, plan, **options)
     if after is not None:
         plain, model = after(plain), after(model)
     optimizers = [

@@ -25,9 +25,12 @@ def fine_tune(ranks, *arguments):
 
 def test_the_example_resumes_on_three_ranks_and_exports(tmp_path):
     run, out = tmp_path / "run", tmp_path / "out"
-    unbroken = fine_tune(2, "--steps", 5)
+    unbroken = fine_tune(2, "--steps", 5, "--parallel", "fsdp2")
+    assert fine_tune(2, "--steps", 2, "--parallel", "tensor") == pytest.approx(
+        unbroken[:2], abs=1e-5
+    )
     first = fine_tune(2, "--steps", 2, "--checkpoint", run)
-    options = ["--checkpoint", run, "--export", out, "--parallel", "fully-sharded"]
+    options = ["--checkpoint", run, "--export", out]
     assert first + fine_tune(3, "--steps", 4, *options) == pytest.approx(unbroken[:4], abs=1e-5)
     batch = runpy.run_path(EXAMPLE)["batch_at"](4, None)
     loss = hf.AutoModelForCausalLM.from_pretrained(out)(**batch).loss

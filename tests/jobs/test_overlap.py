@@ -8,7 +8,7 @@ from torch import nn
 
 import tshard
 from tests.jobs.own_batches import samples, stack
-from tests.jobs.support import kinds, whole
+from tests.jobs.support import LENGTH, batches_for, kinds, llama, whole
 from tshard import events
 
 
@@ -118,3 +118,13 @@ def test_reduce_dtype_with_a_joined_batch(mesh, split):
         model(tshard.shard_batch(own, mesh)).sum().backward()
         assert whole(model.weight.grad.abs()).tolist() == [[1] * 6] * 3
         model.zero_grad()
+
+
+@pytest.mark.distributed(3)
+def test_a_padded_mask_is_split_by_sample(mesh):
+    model, masks = tshard.shard_module(llama().to(mesh.device_type), mesh, {}), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model(**tshard.shard_batch(next(batches_for(llama, size=2)), mesh))
+    assert masks[0].to_local().untyped_storage().nbytes() == 2 * LENGTH * LENGTH

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 from tests.planning import zoo
 from tests.planning.support import Program, graph_of, mlp
@@ -188,3 +189,15 @@ def test_a_mesh_beyond_any_cluster_is_refused_at_once(tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(document))
     with pytest.raises(ValueError, match="at most 1,048,576 ranks"):
         type(plan).load(tmp_path / "plan.json")
+
+
+def test_master_weights_and_offload_are_counted():
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8)))
+    count = 8 * 256 * 256
+
+    def bytes_each(**options):
+        return make_plan(model, 1, (torch.ones(2, 256),), **options).peak_memory / count
+
+    assert bytes_each() == pytest.approx(16, rel=0.05)  # Weights, gradients and two states.
+    assert 16 < bytes_each(param_dtype=torch.bfloat16) < 18.5
+    assert bytes_each(param_dtype=torch.bfloat16, offload=True) < 3

@@ -61,11 +61,14 @@ def test_calibrate_needs_torchrun(capsys):
 
 
 def test_the_fit_finds_the_link_and_stays_positive():
-    link, volumes = Link(20e-6, 50e9), [1e3, 1e5, 1e7, 1e9]
-    found = calibrate.fit([calibrate.Sample("", 0, v, link.seconds(v)) for v in volumes])
-    assert (found.latency, found.bandwidth) == pytest.approx((20e-6, 50e9))
-    noise = calibrate.fit([calibrate.Sample("", 0, v, 1 / (9 + i)) for i, v in enumerate(volumes)])
-    assert noise.seconds(1e9) == pytest.approx(0.1, rel=0.1)
+    link = Link(20e-6, 50e9, {"all_gather": 20e-6, "all_reduce": 150e-6})
+    volumes = [1e3, 1e5, 1e7, 1e9]
+    timed = [(kind, 0, v, link.seconds(v, kind)) for kind in link.latencies for v in volumes]
+    found = calibrate.fit([calibrate.Sample(*each) for each in timed])
+    assert found.latencies == pytest.approx(link.latencies)
+    assert found.bandwidth == pytest.approx(50e9)
+    noise = [calibrate.Sample("all_gather", 0, v, 1 / (9 + i)) for i, v in enumerate(volumes)]
+    assert calibrate.fit(noise).seconds(1e9) == pytest.approx(0.1, rel=0.1)
 
 
 def test_calibrate_under_torchrun(tmp_path):

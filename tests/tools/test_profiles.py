@@ -9,7 +9,7 @@ import torch.distributed as dist
 import tshard
 from tshard import CostProfile, Link, Shard, set_profile
 from tshard.comm import mesh as meshes
-from tshard.propagation import CPU, INFINIBAND
+from tshard.propagation import CPU, INFINIBAND, Partial, Spec, Topology, transfer_cost
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cost-profile-v1.json"
 NEAR, FAR = Link(12.5e-6, 210e9), Link(40e-6, 23e9)
@@ -57,7 +57,7 @@ def test_a_profile_saved_on_windows_loads(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade tshard"),
+        ('"version": 1', '"version": 3', "upgrade tshard"),
         ("4e-05", '"40 us"', 'in "across_hosts", .*latency must be a positive number'),
         ('"version": 1', '"version": "1"', "write a whole number"),
         ("4e-05", "NaN", "positive number"),
@@ -121,3 +121,15 @@ def test_simulate_starts_each_call_without_the_last_ones_profile():
 
     assert tshard.simulate(changed, 2, device_type="cpu") == [(INFINIBAND.within_host,)] * 2
     assert tshard.simulate(links, 2, device_type="cpu") == [(CPU.within_host,)] * 2
+
+
+def test_version_2_gives_each_collective_its_latency(tmp_path):
+    stored = Path(__file__).parent / "fixtures" / "cost-profile-v2.json"
+    profile = CostProfile.load(stored)
+    profile.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == stored.read_text()
+    terms = Spec(Topology(2, profile), (2, 125), [Partial()])
+    assert transfer_cost(terms, terms.replicated()) == 0.002 + 1000 / 5e8
+    assert transfer_cost(terms, terms.with_placements([Shard(0)])) == 0.0003 + 500 / 5e8
+    with pytest.raises(ValueError, match="all_gather"):
+        Link(1.0, 1.0, {"allreduce": 1.0})

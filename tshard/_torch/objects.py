@@ -74,3 +74,16 @@ def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
     known = (getattr(each, "hook", None) for each in module._load_state_dict_pre_hooks.values())
     if hook not in known:
         module.register_load_state_dict_pre_hook(hook)
+
+
+def before_fully_sharding(check: Callable[[list[Tensor]], None]) -> None:
+    """Show `check` each group of parameters that FSDP2 is about to take."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    usual: Callable[..., None] = FSDPParamGroup.__init__
+
+    def start(group: object, params: list[Tensor], *args: object, **kwargs: object) -> None:
+        check(params)
+        usual(group, params, *args, **kwargs)
+
+    FSDPParamGroup.__init__ = start  # type: ignore[assignment, method-assign]

@@ -14,14 +14,14 @@ from tshard._torch import autograd, dynamo
 from tshard.comm import agreement
 from tshard.comm.mesh import mesh_in
 from tshard.core import gradients, mirrors
-from tshard.core.conversions import laid_out_like
+from tshard.core.conversions import laid_out_like, moved
 from tshard.core.execution import Args, Kwargs
 from tshard.core.overrides import OVERRIDES
-from tshard.core.tensor import ShardedTensor, become, spec_of, value_of, wrap_alias
+from tshard.core.tensor import ShardedTensor, become, spec_of, value_of, wrap, wrap_alias
 from tshard.core.value import Value, settled
 from tshard.kernels.boxes import extent
 from tshard.propagation.call import leaves, map_leaves
-from tshard.propagation.placements import REPLICATE
+from tshard.propagation.placements import REPLICATE, Shard
 from tshard.propagation.schemas import Op, composite_kernel, functional_form, schema_of
 from tshard.propagation.spec import Spec
 from tshard.transfer.sizes import Untraceable, hint, hints
@@ -248,7 +248,7 @@ def _index(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
     """Turn masks into positions, which have a rule. To fill by a mask needs no positions."""
     tensor, indices, *rest = args
     if not any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        return run(op, args, kwargs)
+        return run(op, args if rest else (tensor, _by_sample(tensor, indices)), kwargs)
     positions: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -269,6 +269,25 @@ def _index(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
             )
         positions += index.nonzero().unbind(1)
     return op(tensor, positions, *rest, **kwargs)
+
+
+def _by_sample(tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
+    """Picks from a batch of masks or ids, one for each sample, are a batch too."""
+    first = indices[0]
+    if (
+        not isinstance(tensor, ShardedTensor)
+        or tensor.is_floating_point()
+        or type(first) is ShardedTensor
+    ):
+        return indices
+    if first is None or any(index is None or index.ndim > first.ndim for index in indices):
+        return indices
+    value = tensor._value
+    layout = [p if p is Shard(0) else REPLICATE for p in spec_of(tensor).placements]
+    if Shard(0) not in layout or hints(first.shape[:1]) != value.spec.shape[:1]:
+        return indices
+    whole = value.whole(first, mesh_in(value.spec))
+    return [wrap(moved(whole, whole.spec.with_placements(layout))), *indices[1:]]
 
 
 @handles("embedding_dense_backward")

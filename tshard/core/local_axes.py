@@ -57,6 +57,7 @@ def run_on_own_batch(op: Op, args: Args, kwargs: Kwargs) -> object:
     return op(*args, **kwargs)
 
 
+@lru_cache(maxsize=1024)
 def is_sharded_inside(spec: Spec) -> bool:
     mesh = mesh_in(spec)
     return any(mesh.shape[axis] > 1 and axis in mesh.inner_axes for axis in spec.shard_axes)
@@ -73,7 +74,7 @@ def move_to_variant(leaf: ShardedTensor, mesh: Mesh) -> None:
     """Put a leaf on the same ranks with other local axes."""
     value = value_of(leaf)
     if value.spec.mesh is not mesh:
-        wider = value.spec if value.spec.mesh.shape == mesh.shape else lifted(value, mesh).spec
-        leaf._value = Value(wider.replace(mesh=mesh), value.local)
+        wider = lifted(value, mesh, to_write=True)
+        leaf._value = Value(wider.spec, wider.local)
         leaf._value.exposed = True
         gradients.watch_leaf(leaf)

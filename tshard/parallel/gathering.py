@@ -13,7 +13,7 @@ from tshard._torch import autograd, subclass
 from tshard.comm.mesh import Axes, mesh_in
 from tshard.core import mirrors
 from tshard.core.conversions import gradient_layout, on_mesh, terms_of
-from tshard.core.local_axes import inner_spec
+from tshard.core.local_axes import inner_spec, is_sharded_inside
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.parallel import offload
@@ -27,7 +27,7 @@ class Options:
 
     gathered_axes: Axes
     local_axes: Axes
-    shows_plain: bool  # No axis is left along which a block's tensors are sharded.
+    shows_plain: bool  # Of the weights that no other axis shards.
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     reshard_after_forward: bool
@@ -72,9 +72,13 @@ def _is_on_host(parameter: ShardedTensor) -> bool:
     return parameter._is_offloaded and is_cuda and parameter._value.local.is_cpu
 
 
+def _is_plain(spec: Spec, options: Options) -> bool:
+    return options.shows_plain and not is_sharded_inside(spec)
+
+
 def shown(spec: Spec, shard: Tensor, options: Options) -> Tensor:
     """What a block sees of a gathered parameter."""
-    if options.shows_plain:
+    if _is_plain(spec, options):
         return shard.detach()
     return wrap(Value(inner_spec(spec) if options.local_axes else spec, shard))
 
@@ -86,11 +90,12 @@ def write_back(parameter: ShardedTensor, spec: Spec, weight: Tensor) -> bool:
     part = Value(spec, fit(whole, spec)).moved_shard(
         spec.with_placements(value.spec.placements), "narrowing", borrow=True
     )
-    part, old = part.to(value.local.device), value.local.to(part.dtype)
+    own = value.local.to(part.device)
+    old = own.to(part.dtype)
     is_new = (part != old) & ~(part.isnan() & old.isnan())
     has_changed = bool(is_new.any())
     if has_changed:
-        value.local.copy_(torch.where(is_new, part, value.local))
+        value.local.copy_(torch.where(is_new, part, own))
     if not mesh_in(spec).local_axes:  # Else only this rank may be here.
         mirrors.note_writes([value])
     return has_changed
@@ -128,8 +133,8 @@ class Reduction:
 
     def _start(self, terms: list[Value], wire: torch.dtype | None) -> None:
         moves = [
-            _reduction(term.spec, leaf._value.spec, leaf.grad_dtype or leaf.dtype, wire)
-            for term, leaf in zip(terms, self._leaves, strict=True)
+            _reduction(t.spec, p._value.spec, p.grad_dtype or p.dtype, wire, p._is_offloaded)
+            for t, p in zip(terms, self._leaves, strict=True)
         ]
         shards = [term.local for term in terms]
         self._targets = [target for _, target in moves]
@@ -189,10 +194,11 @@ def _cast(term: Value, dtype: torch.dtype) -> Value:
 
 @lru_cache(maxsize=4096)
 def _reduction(
-    term: Spec, own: Spec, dtype: torch.dtype, wire: torch.dtype | None
+    term: Spec, own: Spec, dtype: torch.dtype, wire: torch.dtype | None, is_offloaded: bool
 ) -> tuple[Spec, Spec]:
     """The source has the target's dtype and not its shard's, so the pack does the only cast."""
-    layout = own.placements if mesh_in(own).local_axes else gradient_layout(own, term)
+    sums_all = is_offloaded or mesh_in(own).local_axes
+    layout = own.placements if sums_all else gradient_layout(own, term)
     wire = wire if dtype.is_floating_point else None
     source = term.replace(dtype=dtype, strides=packed(own).strides, is_parameter=False)
     source = source.replace(sum_dtype=wire)
@@ -217,7 +223,7 @@ def _terms(
             device = "meta" if parameters[index].is_meta else mesh.device
             shape = spec.local_shape(mesh.coordinate)
             gradient = torch.zeros(shape, dtype=spec.dtype, device=device)
-        elif not options.shows_plain:
+        elif not _is_plain(spec, options):
             inner[index] = value_of(on_mesh(gradient, mesh.inner()))
         elif isinstance(gradient, ShardedTensor):
             gradient = gradient.full_tensor()

@@ -16,7 +16,7 @@ from tshard.core.identity import take_over
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.quantised import QuantisedTensor
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel import tp_plan
+from tshard.parallel import adapters, tp_plan
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Layout, Shard, describe
 from tshard.propagation.topology import Topology
@@ -25,7 +25,7 @@ from tshard.propagation.topology import Topology
 def place_parameters(
     model: nn.Module,
     mesh: Mesh,
-    layouts: dict[str, Layout],
+    layouts: Mapping[str, Layout],
     source: int | None,
     with_buffers: bool = True,
 ) -> None:
@@ -100,6 +100,7 @@ def matches(pattern: str, names: Iterable[str], kind: str) -> list[str]:
     if not isinstance(pattern, str):
         raise TypeError(f"shard_module: a pattern is a string such as '*.weight', not {pattern!r}")
     found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    found = found or [n for n in names if fnmatchcase(adapters.name_before_wrapping(n), pattern)]
     if not found:
         near = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
         raise ValueError(f"shard_module: '{pattern}' matches no {kind}; the closest are {near}")
@@ -117,16 +118,37 @@ def _asked_for(
     axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
     found = {}
     for name in names:
-        if fnmatchcase(name, pattern) or fnmatchcase(name.rpartition(".")[0], pattern):
+        own = adapters.name_before_wrapping(name)
+        paths = name, name.rpartition(".")[0], own, own.rpartition(".")[0]
+        if not adapters.is_adapters(name) and any(fnmatchcase(path, pattern) for path in paths):
             placement = tp_plan.placement_for(wanted, model, name, mesh.shape[axis])
             if placement is not REPLICATE:
                 found[name] = tuple(placement if a == axis else REPLICATE for a in range(mesh.ndim))
     return found
 
 
-def resolve_plan(model: nn.Module, mesh: Topology, plan: Mapping[str, Any]) -> dict[str, Layout]:
+def layouts_on_slices(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+    """Of the parameters that are already sharded on a part of the mesh's axes."""
+    found = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (
+            isinstance(parameter, ShardedTensor)
+            and (spec := spec_of(parameter)).mesh.ndim < mesh.ndim
+        ):
+            own = dict(zip(mesh_in(spec).axes_within(mesh) or (), spec.placements, strict=False))
+            found[name] = tuple(own.get(axis, REPLICATE) for axis in mesh.axes)
+    return found
+
+
+def resolve_plan(
+    model: nn.Module,
+    mesh: Topology,
+    plan: Mapping[str, Any],
+    defaults: Mapping[str, Layout] | None = None,
+) -> dict[str, Layout]:
     """The checked layout of every parameter, under each of its names."""
-    given, replicated = layouts_in(model, mesh, plan), as_placements(None, mesh)
+    given = {**(defaults or {}), **layouts_in(model, mesh, plan)}
+    replicated = as_placements(None, mesh)
     named = model.named_parameters(remove_duplicate=False)
     return {name: given.get(name, replicated) for name, _ in named}
 
@@ -160,10 +182,12 @@ def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, Any]) -> dic
             own = mesh_in(spec_of(parameter))
             if isinstance(mesh, Mesh) and own.axes_within(mesh) is None:
                 raise ValueError(f"shard_module: {name} is already on an unrelated {own}")
-    return {name: chosen[p][2] for name, p in parameters.items() if p in chosen}
+    layouts = {name: chosen[p][2] for name, p in parameters.items() if p in chosen}
+    has_styles = any(isinstance(wanted, str) for wanted in plan.values())
+    return adapters.following(model, layouts) | layouts if has_styles else layouts
 
 
-def _require_same_model(model: nn.Module, mesh: Mesh, layouts: dict[str, Layout]) -> None:
+def _require_same_model(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
     if all(tensor.is_meta for _, tensor in tensors):
         return

@@ -7,8 +7,8 @@ from torch import nn
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.layouts import as_placements
 from tshard.core.local_axes import move_to_variant
-from tshard.core.tensor import ShardedTensor
-from tshard.parallel import offload, placing
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel import adapters, offload, placing
 from tshard.parallel.gathering import Options
 
 
@@ -24,15 +24,23 @@ def make_resident(parameter: ShardedTensor, mesh: Mesh, options: Options) -> boo
     return True
 
 
+def adopt_plain(model: nn.Module, mesh: Mesh) -> None:
+    """Place parameters that were added later, such as adapters, with the first rank's values."""
+    known, plain = {}, []
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, ShardedTensor) and spec_of(parameter).mesh.shape == mesh.shape:
+            known[name] = spec_of(parameter).placements
+        elif not (isinstance(parameter, ShardedTensor) or placing.is_quantised(parameter)):
+            plain.append(name)
+    if plain:
+        beside, replicated = adapters.following(model, known), as_placements(None, mesh)
+        layouts = {name: beside.get(name, replicated) for name in plain}
+        placing.place_parameters(model, mesh, layouts, 0, with_buffers=False)
+
+
 def adopt(model: nn.Module, mesh: Mesh, options: Options) -> None:
-    """A plain parameter that was added later, such as an adapter, would see only one batch."""
-    plain = {
-        name: as_placements(None, mesh)
-        for name, parameter in model.named_parameters()
-        if not isinstance(parameter, ShardedTensor) and not placing.is_quantised(parameter)
-    }
-    if mesh.local_axes and plain:
-        placing.place_parameters(model, mesh, plain, 0, with_buffers=False)
+    if mesh.local_axes:  # A plain parameter would learn from only one batch.
+        adopt_plain(model, mesh)
     for parameter in model.parameters():
         if isinstance(parameter, ShardedTensor) and not placing.is_quantised(parameter):
             parameter._reduce_dtype = options.reduce_dtype

@@ -38,12 +38,12 @@ class Scheduler:
         self._stack = [block for block in blocks.values() if not block.is_frame]
         parameters = [p for block in blocks.values() for p in self._held_by(block)]
         self.device = mesh.device
-        self._gathers = options.offload or any(
+        self.gathers = options.offload or any(
             mesh.shape[axis] > 1 and axis in options.gathered_axes
             for parameter in parameters
             for axis in parameter._value.spec.shard_axes
         )
-        self.needs_every_rank = self._gathers and mesh.count(mesh.local_axes) > 1
+        self.needs_every_rank = self.gathers and mesh.count(mesh.local_axes) > 1
         self._order, self._usage = Order(), Usage()
         self._next: dict[Block, Block | None] = dict(pairwise(self._stack))
         for frame in (block for block in blocks.values() if block.is_frame):
@@ -111,7 +111,7 @@ class Scheduler:
     def _catches_up(self) -> bool:
         """With nothing to gather, ranks may skip blocks: all are opened in one fixed order."""
         is_forward = torch.is_grad_enabled() and autograd.backward_pass_id() < 0
-        return bool(self.mesh.local_axes) and not self._gathers and is_forward
+        return bool(self.mesh.local_axes) and not self.gathers and is_forward
 
     def _begin_pass(self, module: nn.Module) -> None:
         if autograd.backward_pass_id() < 0:
@@ -151,13 +151,13 @@ class Scheduler:
 
     def _forgets(self, block: Block) -> bool:
         """A frame's weights are the first that backward needs."""
-        return self._gathers and self.options.reshard_after_forward and not block.is_frame
+        return self.gathers and self.options.reshard_after_forward and not block.is_frame
 
     def _guess_what_follows(self, block: Block) -> None:
         if autograd.backward_pass_id() >= 0:  # A reentrant checkpoint runs it again.
             self._join_backward()
             index = self._stack.index(block) if block in self._stack else 0
-            if index and self._gathers:
+            if index and self.gathers:
                 earlier = self._stack[index - 1]
                 self._prefetch(earlier, list(self._held_by(earlier)))
             return
@@ -220,10 +220,10 @@ class Scheduler:
         gather = self.regather(visit)
         previous = visit.previous
         while previous is not None and previous.gather is not None:
-            previous = previous.previous if self._gathers and previous.block.is_frame else None
+            previous = previous.previous if self.gathers and previous.block.is_frame else None
         if previous is not None:
             self._prefetch(previous.block, previous.parameters)
-        if self._gathers:  # A frozen block has no other end.
+        if self.gathers:  # A frozen block has no other end.
             for other in [v for v in self._visits.values() if not v.block.is_frame]:
                 self._hide(other)
         elif visit.block in self._visits:

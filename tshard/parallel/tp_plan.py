@@ -40,7 +40,7 @@ def placement_for(style: str, model: nn.Module, name: str, ranks: int) -> Placem
         dim = parameter.ndim - (1 if splits_outputs == outputs_last else 2)
     if "packed" in words:
         return Shard(dim, groups=2)
-    parent = model.get_submodule(path.rpartition(".")[0])
+    parent = model.get_submodule(path.removesuffix(".base_layer").rpartition(".")[0])
     return Shard(dim, unit=_head_unit(parent, parameter.shape[dim], ranks))
 
 

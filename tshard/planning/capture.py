@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from tshard.propagation.schemas import Op, composite_kernel, decomposition, sche
 from tshard.propagation.spec import Spec, dense_strides
 from tshard.propagation.topology import Topology
 
+_T = TypeVar("_T")
 _composite_kernel = cache(composite_kernel)
 
 
@@ -51,6 +52,7 @@ def capture(
     kwargs: Mapping[str, Any],
     device: torch.device,
     records_gradients: bool = True,
+    param_dtype: torch.dtype | None = None,
 ) -> Capture:
     """The step that `model(*args, **kwargs)` and its backward make.
 
@@ -66,7 +68,7 @@ def capture(
                     del hooks[key]
             unpinned = FrozenState(model)
             with torch.set_grad_enabled(records_gradients):
-                captured = _capture(model, mesh, args, kwargs, device)
+                captured = _capture(model, mesh, args, kwargs, device, param_dtype)
             return captured._replace(changes_state=unpinned.restore())
     finally:
         untouched.restore()
@@ -78,6 +80,7 @@ def _capture(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     device: torch.device,
+    param_dtype: torch.dtype | None,
 ) -> Capture:
     recorder, fakes = _Recorder(mesh, device), FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -88,10 +91,11 @@ def _capture(
         recorder.bring_in(fake.requires_grad_(tensor.requires_grad), role, name)
         return fake
 
+    parameters = dict(model.named_parameters())
     state = {
         f"model.{name}": stand_in(tensor, role, name)
         for role, named in (
-            (Role.PARAMETER, model.named_parameters()),
+            (Role.PARAMETER, parameters.items()),
             (Role.BUFFER, model.named_buffers()),
         )
         for name, tensor in named
@@ -101,6 +105,9 @@ def _capture(
     )
     try:
         with fakes, recorder:
+            if param_dtype is not None:
+                state |= _cast({f"model.{n}": state[f"model.{n}"] for n in parameters}, param_dtype)
+                call = _cast(call, param_dtype)
             captured: Capture = torch.func.functional_call(_Step(model, recorder), state, call)
     except DEPENDS_ON_DATA as error:
         raise NotCapturable(
@@ -108,6 +115,13 @@ def _capture(
             "depend on data. Give shard_module the placements instead, which needs no graph"
         ) from error
     return captured
+
+
+def _cast(tree: _T, dtype: torch.dtype) -> _T:
+    cast: _T = pytree.tree_map_only(
+        Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, tree
+    )
+    return cast
 
 
 class _Step(nn.Module):

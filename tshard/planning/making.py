@@ -40,6 +40,8 @@ def make_plan(
     *,
     optimizer_states: int = 2,
     time_limit: float = TIME_LIMIT,
+    param_dtype: torch.dtype | None = None,
+    offload: bool = False,
 ) -> Plan:
     """The fastest way to train `model` on inputs like these within `memory_budget` bytes a rank.
 
@@ -50,6 +52,9 @@ def make_plan(
     such as `input:pixels` and `output:logits` fix those tensors. An input that is a ShardedTensor
     keeps its layout. The optimizer holds `optimizer_states` tensors like each parameter, as Adam
     holds two. After `time_limit` seconds of search, the best plan so far is returned.
+
+    `param_dtype` and `offload` are those that `shard_module` will get. With the first, the model's
+    own parameters count as master weights.
     """
     require_scipy()
     if not (isinstance(time_limit, (int, float)) and time_limit > 0):
@@ -58,8 +63,12 @@ def make_plan(
         isinstance(memory_budget, (int, float)) and memory_budget >= 1
     ):
         raise ValueError(f"make_plan: memory_budget is a number of bytes, not {memory_budget!r}")
+    if not (param_dtype is None or getattr(param_dtype, "is_floating_point", False) is True):
+        raise TypeError(f"make_plan: param_dtype must be a floating dtype, not {param_dtype!r}")
     budget = None if memory_budget in (None, math.inf) else int(memory_budget or 0)
-    return _plan(model, mesh, inputs, fixed, budget, optimizer_states, time_limit)
+    return _plan(
+        model, mesh, inputs, fixed, budget, optimizer_states, time_limit, param_dtype, offload
+    )
 
 
 def complete_plan(
@@ -85,6 +94,8 @@ def _plan(
     budget: int | None,
     optimizer_states: int,
     time_limit: float | None,
+    param_dtype: torch.dtype | None = None,
+    offload: bool = False,
 ) -> Plan:
     if not isinstance(inputs, (tuple, Mapping)):
         raise TypeError(
@@ -99,7 +110,9 @@ def _plan(
 
     def work() -> PlanRecord:
         with progress("capturing the model") as report:
-            captured = capture(model, topology, args, kwargs, _device(model, topology))
+            device = _device(model, topology)
+            captured = capture(model, topology, args, kwargs, device, param_dtype=param_dtype)
+            captured.graph.offloads = offload
             return solve(captured, layouts, budget, optimizer_states, time_limit, report)
 
     return Plan.of(on_first_rank(topology, work))

@@ -21,7 +21,7 @@ from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
 from tshard.display.units import show_bytes, show_seconds
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
-from tshard.propagation.profiles import CostProfile, Link
+from tshard.propagation.profiles import CostProfile, Link, slowest
 from tshard.propagation.spec import Spec
 from tshard.propagation.transfers import plan_transfer
 from tshard.transfer import transfer_of
@@ -175,10 +175,13 @@ def _time(source: Spec, target: Spec, world: Mesh, calls: int) -> float:
 def fit(samples: Sequence[Sample]) -> Link:
     """The link with the least squared relative error, so that small transfers count too."""
     volumes, seconds = numpy.array([(s.volume, s.seconds) for s in samples]).T
-    terms = numpy.stack([1 / seconds, volumes / volumes.max() / seconds], 1)
-    latency, dearest = numpy.linalg.lstsq(terms, numpy.ones(len(samples)), rcond=None)[0]
-    floor = seconds.min() / 100  # Noise can make either term negative.
-    return Link(float(max(latency, floor)), float(volumes.max() / max(dearest, floor)))
+    kinds = sorted({sample.collective for sample in samples})
+    starts = [numpy.array([s.collective == kind for s in samples]) for kind in kinds]
+    terms = numpy.stack([*starts, volumes / volumes.max()], 1) / seconds[:, None]
+    found = numpy.linalg.lstsq(terms, numpy.ones(len(samples)), rcond=None)[0]
+    *latencies, dearest = found.clip(seconds.min() / 100).tolist()  # Noise can make one negative.
+    by_kind = dict(zip(kinds, latencies, strict=True))
+    return Link(statistics.median(latencies), float(volumes.max() / dearest), by_kind)
 
 
 def _completed(fitted: dict[str, Link], preset: CostProfile) -> CostProfile:
@@ -186,7 +189,7 @@ def _completed(fitted: dict[str, Link], preset: CostProfile) -> CostProfile:
     near = fitted.get("within_host", preset.within_host)
     far = fitted.get("across_hosts", preset.across_hosts)
     if "across_hosts" not in fitted:
-        far = Link(max(near.latency, far.latency), min(near.bandwidth, far.bandwidth))
+        far = slowest([near, far])
     if "within_host" not in fitted:
         near = Link(min(near.latency, far.latency), max(near.bandwidth, far.bandwidth))
     return CostProfile(near, far)
@@ -204,8 +207,9 @@ def _report(profile: CostProfile, samples: dict[str, list[Sample]]) -> str:
         lines.append(row("collective", "tensor", "predicted", "measured", "ratio"))
         errors = []
         for collective, nbytes, volume, seconds in samples[name]:
-            ratio = link.seconds(volume) / seconds
-            times = show_seconds(link.seconds(volume)), show_seconds(seconds)
+            predicted = link.seconds(volume, collective)
+            ratio = predicted / seconds
+            times = show_seconds(predicted), show_seconds(seconds)
             lines.append(row(collective, show_bytes(nbytes), *times, f"{ratio:.2f}"))
             errors.append(max(ratio, 1 / ratio))
         typical, worst = statistics.median(errors), max(errors)

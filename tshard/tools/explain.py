@@ -50,7 +50,7 @@ def explain() -> Iterator[Report]:
             axes=tuple(names[axis] if names else axis for axis in traffic.axes),
             moves=tuple(Move.between(step.source, step.target) for step in steps),
             nbytes=traffic.nbytes,
-            cost=mesh.link(traffic.axes).seconds(volume),
+            cost=mesh.link(traffic.axes).seconds(volume, traffic.collective),
         )
         report.collectives.append(_located(entry))
 

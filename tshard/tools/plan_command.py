@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=_positive, help="samples per step on all ranks (default: one per host)")
     add("--sequence", type=_positive, help="tokens per sample (default: the model's, up to 8192)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--master-weights", action="store_true", help="keep and update the weights in float32")
+    add("--offload", action="store_true", help="keep weights and optimizer state on the host")
     add("--checkpointing", action="store_true", help="recompute each layer's activations")
     add("--ranks-per-host", type=_positive, default=RANKS_PER_HOST)
     add("--profile", default="h100-nvlink", help=f"{', '.join(PRESETS)}, or a calibration file")
@@ -38,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         mesh = Topology(args.mesh, find_profile(args.profile), args.ranks_per_host)
-        model = _build(args.model, getattr(torch, args.dtype))
+        dtype = getattr(torch, args.dtype)
+        model = _build(args.model, torch.float32 if args.master_weights else dtype)
         if args.checkpointing:
             model.gradient_checkpointing_enable()
         context = getattr(model.config, "max_position_embeddings", None) or 512
@@ -46,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--sequence {args.sequence} is over the model's limit of {context}")
         length = args.sequence or min(context if context > 0 else 512, _LONGEST_DEFAULT_SEQUENCE)
         inputs = example_inputs(model, args.batch or -(-mesh.size // args.ranks_per_host), length)
-        plan = make_plan(model, mesh, inputs, None, args.memory, time_limit=args.time_limit)
+        cast = dtype if args.master_weights else None
+        options = {"time_limit": args.time_limit, "param_dtype": cast, "offload": args.offload}
+        plan = make_plan(model, mesh, inputs, None, args.memory, **options)
         print(plan)
         if args.output:
             plan.save(args.output)

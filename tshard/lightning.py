@@ -1,0 +1,116 @@
+"""Strategies for Lightning's `Trainer` and Fabric, on the mesh of their `ModelParallelStrategy`.
+
+Its axes are "data_parallel" and "tensor_parallel". Lightning splits batches over the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.fabric import strategies as fabric
+from lightning.pytorch import strategies as trainers
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tshard.checkpoint.materialize import init_parameters, meta_names
+from tshard.integrations.front_ends import data_mesh, may_skip_sums, plain, require_methods
+from tshard.integrations.pretrained import is_sharded
+from tshard.parallel.scheduling import no_sync
+
+__all__ = ["FabricStrategy", "TrainerStrategy"]
+
+# Lightning's other format would store only the first rank's shards.
+_BY_SHARDS = {"save_distributed_checkpoint": True}
+
+
+# Its checkpoints are torch's, which hold sharded tensors, but it looks for DTensors first.
+require_methods(fabric.model_parallel, "lightning", {"_has_dtensor_modules": "module"})
+_has_dtensors = fabric.model_parallel._has_dtensor_modules
+fabric.model_parallel._has_dtensor_modules = lambda module: (
+    _has_dtensors(module) or (isinstance(module, nn.Module) and is_sharded(module))
+)
+
+
+def _finish(model: nn.Module, mesh: DeviceMesh, strategy: object) -> None:
+    name = type(strategy).__name__
+    found = data_mesh(model, name)
+    if found.count(found.local_axes) != mesh.size(0):
+        raise ValueError(f"{name}: pass local_batch='data_parallel' to shard_module")
+    if meta_names(model):
+        init_parameters(model)
+
+
+def _between_micro_batches(model: nn.Module) -> AbstractContextManager[None]:
+    return no_sync(model) if may_skip_sums(model) else nullcontext()
+
+
+class _SyncControl(fabric.strategy._BackwardSyncControl):  # type: ignore[misc]
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return _between_micro_batches(module) if enabled else nullcontext()
+
+
+class FabricStrategy(fabric.ModelParallelStrategy):  # type: ignore[misc]
+    """`parallelize_fn(model, mesh)` calls `shard_module`. `options` go to Lightning's class."""
+
+    def __init__(
+        self,
+        parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module],
+        data_parallel_size: int,
+        tensor_parallel_size: int = 1,
+        **options: Any,
+    ) -> None:
+        def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
+            _finish(model := parallelize_fn(model, mesh), mesh, self)
+            return model
+
+        require_methods(
+            fabric.ModelParallelStrategy, "lightning", {"__init__": " ".join(_BY_SHARDS)}
+        )
+        super().__init__(shard, data_parallel_size, tensor_parallel_size, **_BY_SHARDS, **options)
+        self._backward_sync_control = _SyncControl()
+
+    def all_reduce(self, tensor: object, *args: object, **kwargs: object) -> object:
+        return super().all_reduce(plain(tensor), *args, **kwargs)
+
+    def all_gather(self, tensor: object, *args: object, **kwargs: object) -> object:
+        return super().all_gather(plain(tensor), *args, **kwargs)
+
+
+class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
+    """The module's `configure_model` calls `shard_module` on `self.device_mesh`."""
+
+    def __init__(
+        self, data_parallel_size: int, tensor_parallel_size: int = 1, **options: Any
+    ) -> None:
+        methods = {"__init__": " ".join(_BY_SHARDS), "block_backward_sync": "", "setup": "trainer"}
+        require_methods(trainers.ModelParallelStrategy, "lightning", methods)
+        super().__init__(data_parallel_size, tensor_parallel_size, **_BY_SHARDS, **options)
+
+    def setup(self, trainer: object) -> None:
+        module = self.lightning_module
+        _finish(module, self.device_mesh, self)
+        module.log = partial(_log, module)
+        super().setup(trainer)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return _between_micro_batches(self.lightning_module)
+
+    def training_step(self, *args: object, **kwargs: object) -> object:
+        return plain(super().training_step(*args, **kwargs))
+
+    def validation_step(self, *args: object, **kwargs: object) -> object:
+        return plain(super().validation_step(*args, **kwargs))
+
+    def test_step(self, *args: object, **kwargs: object) -> object:
+        return plain(super().test_step(*args, **kwargs))
+
+    def predict_step(self, *args: object, **kwargs: object) -> object:
+        return plain(super().predict_step(*args, **kwargs))
+
+
+def _log(module: Any, name: str, value: object, *args: object, **kwargs: object) -> None:
+    """Only the first rank reads what was logged."""
+    type(module).log(module, name, plain(value), *args, **kwargs)

@@ -1,0 +1,33 @@
+"""Torch's data parallel wrappers take a sharded parameter for a whole one, so they are refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+
+from torch import Tensor, nn
+
+from tshard._torch import objects
+from tshard.core.tensor import ShardedTensor
+
+
+def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
+    if any(isinstance(parameter, ShardedTensor) for parameter in parameters):
+        raise TypeError(
+            f"{wrapper} cannot take a model that tshard has sharded. Pass local_batch, the axis "
+            "of the data, to shard_module instead. Under a trainer, also call "
+            "tshard.prepare(trainer) or tshard.prepare(accelerator, model), or take the strategy "
+            "from tshard.lightning"
+        )
+
+
+def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
+    wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
+    if isinstance(module, wrappers) and submodule is not None:
+        _refuse(type(module).__name__, submodule.parameters())
+
+
+@cache
+def refuse_torchs() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_submodule)
+    objects.before_fully_sharding(lambda parameters: _refuse("torch's fully_shard", parameters))
