@@ -57,8 +57,11 @@ def signature_of(item):
     return str(inspect.Signature(parameters))
 
 
-@pytest.mark.parametrize("name", ["tshard", "tshard.propagation", "tshard.testing"])
-def test_the_api_page_lists_what_is_public_with_its_arguments(name):
+@pytest.mark.parametrize(
+    "part", ["", ".propagation", ".testing", ".parallel", ".experimental", ".debug", ".lightning"]
+)
+def test_the_api_page_lists_what_is_public_with_its_arguments(part):
+    name = f"tshard{part}"
     module = importlib.import_module(name)
     section = read(ROOT / "docs" / "api.md").split(f"\n## `{name}`\n")[1].split("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE))

@@ -59,6 +59,16 @@ def watch() -> Iterator[list[Transmission]]:
         observers.remove(observer)
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For a check that a steady step does not make, and so no report of a step should show."""
+    paused, observers[:] = observers[:], []
+    try:
+        yield
+    finally:
+        observers[:] = paused
+
+
 def announce_fallback(kind: str, call: Call) -> None:
     for observer in fallback_observers:
         observer(kind, call)

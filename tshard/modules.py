@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.comm.mesh import mesh_of
-from tshard.parallel import pins, placing, same_inputs, scheduling, static_cache, wrappers
+from tshard.parallel import pins, placing, same_inputs, scheduling, static_cache, tp_plan, wrappers
 from tshard.parallel.blocks import Blocks, choose_blocks
 from tshard.parallel.gathering import Options
 from tshard.planning import applying, defaults
@@ -87,6 +87,7 @@ def shard_module(
     placing.place_parameters(model, live, layouts, src_data_rank)
     if isinstance(plan, Plan) and not local_axes:
         applying.pin_ends(plan, model, live)
+    tp_plan.add_gathers(model, live, plan)
     pins.add_pins(live, *pinned)
     static_cache.shard_static_caches(model)
 

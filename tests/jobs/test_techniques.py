@@ -15,6 +15,7 @@ from tests.jobs.support import (
     kinds,
     llama,
     on_device,
+    sent,
     smollm,
     spread,
     train,
@@ -76,8 +77,8 @@ def test_activation_checkpointing(mesh, role, reentrant):
 
     traffic = compare(llama, mesh, [role], config={"use_cache": False}, prepare=prepare)
     if role == "dp":
-        assert not traffic["backward"]
-        assert len(traffic["update"]) == 1
+        assert not traffic["update"]
+        assert sent(traffic["backward"]) == sum(p.nbytes for p in llama().parameters())
 
 
 @every_role

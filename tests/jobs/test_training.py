@@ -28,7 +28,7 @@ from tests.jobs.support import (
 )
 from tshard import Shard, events
 
-LAYERS, MATRICES = 2, 2 * 7 + 2  # Of the Llama: seven a layer, the embedding and the head.
+LAYERS, BLOCKS = 2, 3  # Of the Llama: each layer is a block, and so is all the rest.
 SMALL = 500  # Bytes. Masks, counts and row statistics stay below this; activations do not.
 
 
@@ -38,6 +38,10 @@ def large(traffic):
 
 def moves_a_parameter(traffic):
     return any(step.source.is_parameter for t in traffic for step in t.steps)
+
+
+def of_activations(traffic):
+    return [each for each in traffic if each.cause != "summing gradients"]
 
 
 def all_of(traffic):
@@ -84,22 +88,22 @@ def test_convolutions_and_batch_norm(mesh, role):
 def test_data_parallel_reduces_once_however_many_micro_batches(mesh, set_to_none):
     traffic = compare(llama, mesh, ["dp"], micro=2, set_to_none=set_to_none)
     assert not large(traffic["forward"])
-    assert not traffic["backward"]
-    assert kinds(traffic["update"]) == {"all_reduce": 1}
-    assert sent(traffic["update"]) == parameter_bytes(llama)
+    assert not traffic["update"]
+    assert kinds(traffic["backward"]) == {"all_reduce": 1}
+    assert sent(traffic["backward"]) == parameter_bytes(llama)
 
 
 @pytest.mark.distributed(2)
 def test_data_parallel_reduces_just_the_used_rows_of_a_position_table(mesh):
     traffic = compare(gpt2, mesh, ["dp"])
-    assert sent(traffic["backward"]) == support.LENGTH * support.WIDTH * 4
-    assert kinds(traffic["update"]) == {"all_reduce": 1}
+    assert sent(of_activations(traffic["backward"])) == support.LENGTH * support.WIDTH * 4
+    assert kinds(traffic["backward"] + traffic["update"]) == {"all_reduce": 2}
 
 
 @pytest.mark.distributed(2)
 def test_gradients_reduce_in_buckets_of_bounded_size(mesh, monkeypatch):
     monkeypatch.setattr("tshard.core.value.BUCKET_BYTES", 30_000)
-    update = compare(llama, mesh, ["dp"])["update"]
+    update = compare(llama, mesh, ["dp"], steps=1)["update"]
     assert set(kinds(update)) == {"all_reduce"}
     assert 4 <= len(update) <= 5
     assert max(collective.nbytes for collective in update) <= 30_000
@@ -113,14 +117,12 @@ def test_uneven_and_empty_shards_of_a_batch(mesh, role):
 
 @pytest.mark.distributed(2)
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_fully_sharded_gathers_for_use_and_scatters_during_backward(mesh, set_to_none):
+def test_fully_sharded_gathers_and_scatters_a_block_at_a_time(mesh, set_to_none):
     traffic = compare(llama, mesh, ["fsdp"], micro=2, set_to_none=set_to_none)
-    assert kinds(large(traffic["forward"])) == {"all_gather": 2 * MATRICES}
-    # The embedding's backward needs no table.
-    assert kinds(traffic["backward"]) == {
-        "all_gather": 2 * (MATRICES - 1),
-        "reduce_scatter": 2 * MATRICES,
-    }
+    assert kinds(large(traffic["forward"])) == {"all_gather": 2 * BLOCKS}
+    # The head's weights stay until backward, which starts with them.
+    expected = {"all_gather": 2 * LAYERS, "reduce_scatter": 2 * BLOCKS}
+    assert kinds(of_activations(traffic["backward"])) == expected
     assert sent(all_of(traffic)) < 2 * 3 * parameter_bytes(llama) / 2
 
 
@@ -135,7 +137,8 @@ def test_other_models_fully_sharded(mesh, build):
 def test_sequence_parallel_splits_each_all_reduce_in_two(mesh, size):
     traffic = compare(llama, mesh, ["sp"], size=size)
     expected = {"all_gather": 2 * LAYERS + 1, "reduce_scatter": 2 * LAYERS + 1}
-    assert kinds(large(traffic["forward"])) == kinds(traffic["backward"]) == expected
+    assert kinds(large(traffic["forward"])) == expected
+    assert kinds(of_activations(traffic["backward"])) == expected
     assert not moves_a_parameter(all_of(traffic))
 
 
@@ -156,8 +159,8 @@ def test_a_batch_of_one_split_by_position_is_not_taken_for_a_sharded_batch(mesh)
 def expected_along(role, phase):
     edges = 2 * LAYERS + 1
     if role == "fsdp":
-        backward = {"all_gather": MATRICES - 1, "reduce_scatter": MATRICES}
-        return {"all_gather": MATRICES} if phase == "forward" else backward
+        backward = {"all_gather": LAYERS, "reduce_scatter": BLOCKS}
+        return {"all_gather": BLOCKS} if phase == "forward" else backward
     return {
         "dp": {},
         "tp": {"all_reduce": edges},
@@ -168,7 +171,7 @@ def expected_along(role, phase):
 def check_combination(mesh, roles):
     traffic = compare(llama, mesh, roles, size=4)
     for phase in ("forward", "backward"):
-        moves = large(traffic[phase]) if phase == "forward" else traffic[phase]
+        moves = large(traffic[phase]) if phase == "forward" else of_activations(traffic[phase])
         assert all(len(collective.axes) == 1 for collective in moves)
         for axis, role in enumerate(roles):
             assert kinds(moves, axis) == Counter(expected_along(role, phase)), (phase, role)

@@ -19,8 +19,9 @@ from tshard.core.buckets import queue_of
 from tshard.core.conversions import gradient_for, gradient_layout, on_mesh, redistribute
 from tshard.core.tensor import ShardedTensor, spec_of, value_of
 from tshard.core.value import Value
-from tshard.propagation.placements import REPLICATE
+from tshard.propagation.placements import REPLICATE, SUM
 from tshard.propagation.spec import packed
+from tshard.transfer.eager import padded
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -106,6 +107,13 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
         value = gradient._value = Value(
             packed(spec.replace(sum_dtype=None)), Value.fit(value.local, packed(spec))
         )
+    if spec.ndim == 1 and own.is_replicated and spec.shard_axes and _can_pad(value):
+        # A norm's weight on split features: a place in the bucket costs less than a gather.
+        terms = packed(
+            value.spec.with_placements([SUM if p.is_shard() else p for p in spec.placements])
+        )
+        value = gradient._value = Value(terms, padded(value.local, value.spec, terms))
+        spec = terms
     (value.root or value).wire_dtype = leaf._reduce_dtype
     target = packed(value.spec.with_placements(gradient_layout(own, spec)))
     if target.placements != spec.placements and not leaf._holds_gradient:
@@ -114,6 +122,11 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
     if root.spec.partial_axes and not leaf._holds_gradient:
         root.may_reopen, root.wire_dtype = True, leaf._reduce_dtype
         queue.add(leaf, root)
+
+
+def _can_pad(value: Value) -> bool:
+    sums = all(not p.is_partial() or p.is_partial("sum") for p in value.spec.placements)
+    return sums and not value.is_traced and mesh_in(value.spec).coordinate is not None
 
 
 def reopen(gradient: Tensor, term: Tensor) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tshard.comm.mesh import Mesh
 from tshard.core.layouts import as_placements
 from tshard.core.tensor import ShardedTensor
+from tshard.parallel.hooks import as_pin
 from tshard.parallel.placing import matches
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import Layout, describe
@@ -39,16 +40,6 @@ def resolve_pins(model: nn.Module, mesh: Mesh, given: Mapping[str, Any]) -> dict
                 if pins.setdefault(key, layout) != layout:
                     raise ValueError(f"shard_module: two patterns pin {name} differently")
     return resolved
-
-
-def as_pin(hook: partial[Any]) -> partial[Any]:
-    """Mark a hook that only lays out tensors. The planner runs on whole ones, and leaves it out."""
-    vars(hook)["is_pin"] = True
-    return hook
-
-
-def is_pin(hook: object) -> bool:
-    return isinstance(hook, partial) and "is_pin" in vars(hook)
 
 
 def add_pins(mesh: Mesh, inputs: dict[nn.Module, Pins], outputs: dict[nn.Module, Pins]) -> None:

@@ -114,9 +114,7 @@ def _asked_for(
     if not isinstance(wanted, str):
         return dict.fromkeys(matches(pattern, names, "parameter"), as_placements(wanted, mesh))
     # A `tp_plan` names modules too, and lists some that only other configurations have.
-    axes = getattr(mesh, "names", ())
-    axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
-    found = {}
+    axis, found = tp_plan.axis_in(mesh), {}
     for name in names:
         own = adapters.name_before_wrapping(name)
         paths = name, name.rpartition(".")[0], own, own.rpartition(".")[0]

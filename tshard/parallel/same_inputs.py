@@ -15,7 +15,7 @@ from tshard.comm.agreement import RanksDisagree, fingerprint, gather_objects, wh
 from tshard.comm.mesh import Axes, Mesh, mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
-from tshard.parallel.pins import as_pin
+from tshard.parallel.hooks import as_pin
 from tshard.propagation.call import leaves
 
 _CHECKED_CALLS = 2
@@ -71,7 +71,8 @@ def _check(calls: _Calls, model: nn.Module, tensors: list[Tensor]) -> None:
     if not plain or mesh.ndim <= max(axes):
         return
     own = [(tuple(tensor.shape), fingerprint(tensor)) for tensor in plain]
-    found = gather_objects(own, mesh, "comparing the ranks' plain inputs")
+    with events.unwatched():
+        found = gather_objects(own, mesh, "comparing the ranks' plain inputs")
     held = dict(zip(itertools.product(*map(range, mesh.shape)), found, strict=True))
     differing = [
         a for a in axes if any(held[at] != held[(*at[:a], 0, *at[a + 1 :])] for at in held)

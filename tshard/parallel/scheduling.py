@@ -17,7 +17,7 @@ from tshard._torch.subclass import pytree
 from tshard.comm.mesh import Mesh, mesh_like
 from tshard.parallel.blocks import divide
 from tshard.parallel.gathering import Options
-from tshard.parallel.pins import as_pin
+from tshard.parallel.hooks import as_pin
 from tshard.parallel.residents import adopt
 from tshard.parallel.scheduler import Scheduler
 from tshard.propagation.call import leaves

@@ -16,7 +16,7 @@ from tshard._torch import dynamo
 from tshard.comm.mesh import mesh_in
 from tshard.core.creation import distribute_tensor
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.pins import as_pin
+from tshard.parallel.hooks import as_pin
 from tshard.propagation.placements import REPLICATE
 
 _SEEN = "_tshard_seen"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tshard.comm.mesh import Mesh
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.pins import as_pin
+from tshard.parallel.hooks import as_pin
 from tshard.planning.naming import replace_inputs, replace_leaves
 from tshard.planning.records import Entry, PlanRecord, describe_tensor
 

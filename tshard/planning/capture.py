@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tshard._torch import dynamo, state_dicts
 from tshard._torch.subclass import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
-from tshard.parallel.pins import is_pin
+from tshard.parallel.hooks import is_pin
 from tshard.planning.frozen import FrozenState
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves

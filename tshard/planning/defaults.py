@@ -21,6 +21,7 @@ from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.placements import REPLICATE, Layout, Shard
 
 _SHORT_SEQUENCE = 16
+_STATES = 100  # So many that only sharded weights, and never activations, can meet a budget.
 _SAVING = 0.99  # Of the memory that sharding the other matrices would save.
 
 
@@ -83,18 +84,18 @@ def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Pla
             ) from error
         kept = _kept_whole(model) | {node.name for node in captured.graph.with_role(Role.INPUT)}
         layouts = dict.fromkeys(sorted(kept), (REPLICATE,) * mesh.ndim)
-        whole = solve(captured, layouts, None, 2, None, report).peak_memory or 0
+        whole = solve(captured, layouts, None, _STATES, None, report).peak_memory or 0
         trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
         matrices = sum(
-            p.numel() * p.itemsize * (4 if name in trained else 1)
+            p.numel() * p.itemsize * (2 + _STATES if name in trained else 1)
             for name, p in model.named_parameters()
             if p.ndim > 1 and name not in kept
         )
         budget = max(int(whole - _SAVING * matrices * (1 - 1 / mesh.size)), 1)
         try:
-            return solve(captured, layouts, budget, 2, TIME_LIMIT, report)
+            return solve(captured, layouts, budget, _STATES, TIME_LIMIT, report)
         except MemoryBudgetError as error:
-            return solve(captured, layouts, int(error.least * 1.05), 2, TIME_LIMIT, report)
+            return solve(captured, layouts, int(error.least * 1.05), _STATES, TIME_LIMIT, report)
 
 
 def _kept_whole(model: Any) -> set[str]:

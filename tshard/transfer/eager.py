@@ -309,6 +309,16 @@ def _narrowing(spec: Spec, here: Coordinate) -> LocalMove:
     return LocalMove(plan_step(spec.replicated(), spec), here)
 
 
+def padded(local: Tensor, source: Spec, target: Spec) -> Tensor:
+    """A shard as one term of a sum: in its place among zeros."""
+    here = mesh_in(source).coordinate
+    assert here is not None
+    strides = target.local_strides(here)
+    term = local.new_empty_strided(target.local_shape(here), strides).zero_()
+    local_copy(overlap(source, here, target, here), local.stride(), strides)([local], [term])
+    return term
+
+
 def fit(local: Tensor, spec: Spec) -> Tensor:
     """A shard with the strides and dtype that its spec promises."""
     geometry = _geometry(spec)
