@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard.kernels import backend, embedding, norms, softmax
+from tshard.kernels import attention, backend, embedding, norms, softmax
 from tshard.kernels.boxes import Box, Span
 from tshard.kernels.move import Reduce
 
 _NORM = "Tensor grad, Tensor x, int ndims, Tensor? mean, Tensor rstd, Tensor? weight"
 _SIGNATURES: dict[Callable[..., Any], str] = {
+    attention.merge: "(Tensor total, Tensor total_lse, Tensor part, Tensor part_lse) "
+    "-> (Tensor, Tensor)",
     embedding.lookup: "(Tensor table, Tensor indices, int[] spans) -> Tensor",
     embedding.lookup_backward: "(Tensor grad, Tensor indices, int[] spans, int? padding) -> Tensor",
     norms.moments: "(Tensor x, int[] dims, bool centred=True) -> Tensor",

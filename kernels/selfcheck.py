@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tshard.kernels import backend, embedding, matmul, norms, philox, softmax
+from tshard.kernels import attention, backend, embedding, matmul, norms, philox, softmax
 from tshard.kernels.boxes import Box, Span
 from tshard.kernels.move import Copy, Reduce
 
@@ -120,6 +120,7 @@ def samples(
         "norms.backward": lambda: norms.backward(
             grad, x, 1, mean, rstd, weight, sums, whole, (True, True, True)
         ),
+        "attention.merge": lambda: attention.merge(x, picked, grad, -picked),
         "embedding.lookup": lambda: embedding.lookup(x, indices, rows),
         "embedding.lookup_backward": lambda: embedding.lookup_backward(grad, indices, rows, None),
         "philox.fill(uniform)": lambda: filled("uniform"),

@@ -88,7 +88,7 @@ def _candidates(
 ) -> list[Choice]:
     """In order of preference among equal costs, which never depends on the operands' order."""
     leaders = list(enumerate(operands))
-    batches = [(i, spec) for i, spec in leaders if _is_batch(spec, axis)]
+    batches = [(i, spec) for i, spec in leaders if is_batch(spec, axis)]
     has_parameter = any(spec.is_parameter and spec.ownership[axis] for spec in operands)
     if batches and has_parameter:
         leaders = batches
@@ -106,7 +106,7 @@ def _candidates(
     return [*shards, *partials, rule.replicate()]
 
 
-def _is_batch(spec: Spec, axis: int) -> bool:
+def is_batch(spec: Spec, axis: int) -> bool:
     shard = spec.placements[axis]
     is_outermost = isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1)
     return is_outermost and not spec.is_parameter and axis not in spec.merged_axes

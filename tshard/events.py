@@ -26,6 +26,7 @@ class OpCause(NamedTuple):
     call: Call
     selection: Selection | None
     exchanges_statistics: bool = False
+    swaps_halos: bool = False
 
 
 Cause = OpCause | str  # Why a collective runs: an op, or a few words.
@@ -45,6 +46,8 @@ class Transmission(NamedTuple):
 observers: list[Callable[[Transmission], None]] = []
 # Each is told "gather" or "decomposition" whenever an op runs without a rule.
 fallback_observers: list[Callable[[str, Call], None]] = []
+# Each is told the mesh axes along which all ranks compute the same product.
+repeat_observers: list[Callable[[Call, tuple[int, ...]], None]] = []
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from tshard.compiling import joining as traced_joining
 from tshard.compiling import protocol
 from tshard.core import (
     addresses,
+    context,
     conversions,
     creation,
     dispatch,
@@ -34,7 +35,7 @@ from tshard.core import (
 )
 from tshard.core.identity import mark_parameter, take_over
 from tshard.core.tensor import ShardedTensor, become, on_traced, spec_of
-from tshard.parallel import staying
+from tshard.parallel import muon, staying
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -188,6 +189,7 @@ def __deepcopy__(self: ShardedTensor, memo: dict[int, object]) -> Tensor:
     elif self.grad is not None:
         twin.grad = copy.deepcopy(self.grad, memo)
     twin._reduce_dtype, twin._is_offloaded = self._reduce_dtype, self._is_offloaded
+    twin._kept_axes = self._kept_axes
     own = ShardedTensor.__annotations__.keys() | vars(ShardedTensor).keys()
     vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in own}, memo))
     result: Tensor = twin
@@ -242,6 +244,7 @@ objects.on_setting_data(ShardedTensor, take_over)
 objects.add_base_to_tensor(transforms.MembersOfWrappers)
 higher_order.install()
 staying.install()
+muon.install()
 
 
 def _functions_of(module: ModuleType) -> Iterator[Callable[..., object]]:
@@ -256,6 +259,7 @@ def _functions_of(module: ModuleType) -> Iterator[Callable[..., object]]:
 # After a graph break Dynamo would try to compile the engine itself, from wherever it is entered.
 for _module in (
     addresses,
+    context,
     conversions,
     creation,
     dispatch,

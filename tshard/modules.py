@@ -10,7 +10,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.comm.mesh import mesh_of
-from tshard.parallel import pins, placing, same_inputs, scheduling, static_cache, tp_plan, wrappers
+from tshard.parallel import (
+    experts,
+    pins,
+    placing,
+    same_inputs,
+    scheduling,
+    static_cache,
+    tp_plan,
+    wrappers,
+)
 from tshard.parallel.blocks import Blocks, choose_blocks
 from tshard.parallel.gathering import Options
 from tshard.planning import applying, defaults
@@ -77,6 +86,7 @@ def shard_module(
     if live.coordinate is not None:
         live = live.with_local_axes(local_axes)
     pinned = [pins.resolve_pins(model, live, given or {}) for given in (inputs, outputs)]
+    planned = dict(layouts)
     for axis in split_axes:
         for name, layout in layouts.items():
             layouts[name] = placing.split_further(model.get_parameter(name), layout, live, axis)
@@ -92,6 +102,7 @@ def shard_module(
     static_cache.shard_static_caches(model)
 
     gathered = tuple(sorted({*local_axes, *split_axes}))
+    experts.route_experts(model, planned, gathered)
     others = [axis for axis in live.axes if axis not in gathered and live.shape[axis] > 1]
     is_sharded = any(layout[axis].is_shard() for layout in layouts.values() for axis in others)
     shows_plain = bool(local_axes) and (bool(on_slices) or not (is_sharded or any(pinned)))

@@ -37,6 +37,11 @@ def _device(spec: Spec) -> Device:
     return _CPU if spec.mesh.device_type == "cpu" else _GPU
 
 
+def compute_seconds(flops: float, operand: Spec) -> float:
+    device = _device(operand)
+    return flops / (device.half_flops if operand.dtype.itemsize <= 2 else device.full_flops)
+
+
 def route(source: Spec, target: Spec) -> list[tuple[Spec, Spec]]:
     """The transfers between two layouts."""
     if source.placements == target.placements:
@@ -67,8 +72,7 @@ def op_seconds(operation: Operation, strategy: Strategy) -> float:
         traffic[0] = written
     seconds = device.launch + (written + sum(traffic)) / device.bandwidth
     if call and (flops := count_flops(call)):
-        speed = device.half_flops if read[0].dtype.itemsize <= 2 else device.full_flops
-        seconds += flops * _share(operation, strategy) / speed
+        seconds += compute_seconds(flops * _share(operation, strategy), read[0])
     mesh = strategy.output_specs[0].mesh
     if size := statistics_bytes(operation, strategy, (0,) * mesh.ndim):
         seconds += mesh.link(strategy.exchange_axes).seconds(size, "all_gather")
@@ -94,6 +98,14 @@ def statistics_bytes(operation: Operation, strategy: Strategy, here: Coordinate)
             source.dtype.itemsize, 4
         )
     return rows * size * (source.mesh.count(strategy.exchange_axes) - 1)
+
+
+def has_flops(call: Call) -> bool:
+    name = call.schema.name
+    others = "_grouped_mm", "convolution", "convolution_backward"
+    return name in (*_PRODUCTS, *others) or (
+        name.startswith("_scaled_dot") and "key" in call.owners
+    )
 
 
 def count_flops(call: Call) -> int:

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 from tshard.propagation.call import Call
 from tshard.propagation.registry import family, rule
 from tshard.propagation.rule import Rule
 from tshard.propagation.rules.dims import along, letters, wrap_dims
 from tshard.propagation.schemas import schema_of
-
-_SPATIAL = re.compile(
-    r"_?(?:(?:adaptive_)?(?:avg|max)_(?:un)?pool|(?:reflection|replication)_pad|upsample_[a-z_]+)"
-    r"(\d)d(?:_aa|_with_indices)?(?:_backward)?"
-)
+from tshard.propagation.windows import SPATIAL, windowed_dims
 
 
 @rule("_fft_c2c _fft_c2r _fft_r2c cummax cummin cumprod cumsum glu glu_backward logcumsumexp sort")
@@ -35,7 +29,7 @@ def triangle(call: Call) -> Rule:
 @rule("constant_pad_nd")
 def pad(call: Call) -> Rule:
     padded = [-1 - i // 2 for i, amount in enumerate(call.pad) if amount]
-    return along(call, wrap_dims(padded, call.self.ndim))
+    return along(call, wrap_dims(padded, call.self.ndim), windowed=windowed_dims(call))
 
 
 @rule("bucketize")
@@ -46,13 +40,14 @@ def bucketize(call: Call) -> Rule | None:
     return call.rule([dims], {"self": dims})
 
 
-@family(lambda op: bool(_SPATIAL.fullmatch(schema_of(op).name)))
+@family(lambda op: bool(SPATIAL.fullmatch(schema_of(op).name)))
 def spatial(call: Call) -> Rule:
-    """Pooling, padding and resampling, by batch and by channel."""
-    match = _SPATIAL.fullmatch(call.schema.name)
+    """Pooling, padding and resampling, by batch, by channel, and with halos in space."""
+    match = SPATIAL.fullmatch(call.schema.name)
     assert match
     ndim = call.results[0].ndim
-    return along(call, range(ndim - int(match[1]), ndim))
+    space = range(ndim - int(match[2]), ndim)
+    return along(call, space, windowed=windowed_dims(call, space[0]))
 
 
 @rule("cudnn_grid_sampler cudnn_grid_sampler_backward")

@@ -43,16 +43,19 @@ def is_exact_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return source == target or (floats and source.itemsize < target.itemsize)
 
 
-def along(call: Call, busy: Collection[int], linear: Sequence[Linear] = ()) -> Rule:
+def along(
+    call: Call, busy: Collection[int], linear: Sequence[Linear] = (), windowed: Collection[int] = ()
+) -> Rule:
     """The rule of an op that works along the `busy` dims, and separately at each other index.
 
-    Tensors with as many dims as the first result share the dims on which their sizes agree.
+    Tensors with as many dims as the first result share the dims on which their sizes agree, and
+    the `windowed` ones, along which the local form swaps halos.
     """
     shape = call.results[0].shape
     tensors = (*call.operands, *call.results)
     alike = [spec.shape for spec in tensors if spec.ndim == len(shape)]
     differing = {dim for other in alike for dim, size in enumerate(other) if size != shape[dim]}
-    dims = letters(len(shape), {*busy, *differing})
+    dims = letters(len(shape), {*busy, *differing} - {*windowed})
     inputs, outputs = (
         [dims if spec.ndim == len(shape) else [""] * spec.ndim for spec in specs]
         for specs in (call.operands, call.results)

@@ -28,15 +28,19 @@ def layer_norm(call: Call) -> Rule | None:
 
 @rule("native_group_norm native_group_norm_backward")
 def group_norm(call: Call) -> Rule | None:
-    if call.input.numel == 0:
+    """Where space is cut it swaps statistics. So does the decomposition of its backward."""
+    cut = [dim for dim in range(2, call.input.ndim) if call.input.axes_of(dim)]
+    is_backward = call.schema.name.endswith("_backward")
+    if call.input.numel == 0 or (cut and is_backward):
         return None
     channels: Dim = ("g", call.C // call.group)
-    dims = ["b", channels, *[""] * (call.input.ndim - 2)]
+    space = [LETTERS[-dim] if dim in cut else "" for dim in range(2, call.input.ndim)]
+    dims = ["b", channels, *space]
     named = {"input": dims, "grad_out": dims, "weight": [channels], "bias": [channels]}
-    is_backward = call.schema.name.endswith("_backward")
     return call.rule(
         [dims, [channels], [channels]] if is_backward else [dims, "bg", "bg"],
         {**named, "mean": "bg", "rstd": "bg"},
+        exchanged="".join(space),
     )
 
 

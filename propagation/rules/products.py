@@ -9,6 +9,7 @@ from tshard.propagation.registry import rule
 from tshard.propagation.rule import Dim, Dims, Part, Rule
 from tshard.propagation.rules.dims import broadcast
 from tshard.propagation.spec import Spec
+from tshard.propagation.windows import windowed_dims
 
 _PRODUCTS = {
     "_int_mm": "mk,kn->mn",
@@ -89,11 +90,12 @@ def grouped_product(call: Call) -> Rule | None:
 
 @rule("convolution convolution_backward")
 def convolution(call: Call) -> Rule | None:
-    """By batch, and by channel or by group of channels."""
+    """By batch, by channel or by group of channels, and with halos in space."""
     weight, groups = call.weight, call.groups
     if call.input.ndim != weight.ndim:
         return None
-    space = [""] * (weight.ndim - 2)
+    windowed = windowed_dims(call, 2)
+    space = ["xyz"[dim - 2] if dim in windowed else "" for dim in range(2, weight.ndim)]
     read: Dim = "i"
     written: Dim = "o"
     kernel: list[Dim] = ["i", "o"] if call.transposed else ["o", "i"]
@@ -101,7 +103,7 @@ def convolution(call: Call) -> Rule | None:
         result = call.get("grad_output") or call.results[0]
         read, written = (("g", spec.shape[1] // groups) for spec in (call.input, result))
         kernel = [read if call.transposed else written, ""]
-    source, target, kernel = ["b", read, *space], ["b", written, *space], [*kernel, *space]
+    source, target, kernel = ["b", read, *space], ["b", written, *space], kernel + [""] * len(space)
     named = {"input": source, "weight": kernel, "bias": [written], "grad_output": target}
     if call.schema.name == "convolution":
         return call.rule([target], named, addends=[2] * (call.bias is not None))

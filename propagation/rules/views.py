@@ -10,6 +10,7 @@ from tshard.propagation.placements import REDUCE_OPS
 from tshard.propagation.registry import rule
 from tshard.propagation.rule import Dim, Linear, Rule
 from tshard.propagation.rules.dims import EXTRA, LETTERS, REARRANGES, along, letters, wrap_dims
+from tshard.propagation.windows import shapes_of, windowed_dims
 
 
 @rule("alias detach lift_fresh")
@@ -112,13 +113,20 @@ def _in_blocks(dims: Sequence[Dim], dim: int, size: int, block: int) -> list[Dim
     return [inner if i == dim else other for i, other in enumerate(dims)]
 
 
+def is_trimmed(call: Call) -> bool:
+    """Whether a slice keeps most of a cut dim, as shifted logits do. Ranks then swap halos."""
+    source, result = shapes_of(call)
+    dim = call.dim % len(source)
+    return source[dim] / 2 < result[dim] < source[dim] and dim in windowed_dims(call)
+
+
 @rule("slice")
 def slice_(call: Call) -> Rule:
     source, result = call.self, call.results[0]
     dim = call.dim % source.ndim
     size, length = source.shape[dim], result.shape[dim]
     dims = letters(source.ndim)
-    if size == length:
+    if size == length or is_trimmed(call):
         return Rule([dims], [dims], linear=REARRANGES)
     start = slice(call.start, call.end).indices(size)[0]
     block = math.gcd(start, length, size) if call.step == 1 and length else 1
@@ -217,4 +225,7 @@ def select_backward(call: Call) -> Rule:
 @rule("slice_backward slice_scatter")
 def slice_backward(call: Call) -> Rule:
     """A slice of everything leaves the dim's size alone, and so that dim too can be sharded."""
-    return along(call, (), [Linear((0,))] * (len(call.operands) == 1))
+    if call.schema.name == "slice_scatter":
+        return along(call, ())
+    windowed = [call.dim % call.results[0].ndim] * is_trimmed(call)
+    return along(call, (), [Linear((0,))], windowed)

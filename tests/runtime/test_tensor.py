@@ -277,3 +277,9 @@ def test_shortcuts_count_versions_and_yield_to_modes(mesh):
     with Recorder():
         z.neg()
     assert "neg" in calls
+
+
+@pytest.mark.distributed(2)
+def test_a_redistribute_with_nothing_to_do_keeps_a_cut_dim_of_size_one(mesh):
+    row = distribute_tensor(torch.ones(1, 3), mesh, [Shard(0)]).requires_grad_()
+    assert row.redistribute(mesh, [Shard(0)]).placements == (Shard(0),)

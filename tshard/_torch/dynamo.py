@@ -155,6 +155,14 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
+@run_while_tracing
+def may_break_graph() -> bool:
+    """False under `fullgraph=True`, or wherever else Dynamo must make one graph."""
+    tracing = importlib.import_module("torch._dynamo.symbolic_convert")
+    tracer = getattr(tracing.tls, "current_tx", None)
+    return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
+
+
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """When uncompiled code calls the function, Dynamo leaves it and its callees as they are."""
     frames = torch._C._dynamo.eval_frame

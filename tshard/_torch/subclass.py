@@ -84,6 +84,20 @@ def around_higher_order_op(name: str, around: Callable[..., object]) -> None:
     kind.__call__ = call
 
 
+_library = torch.library.Library("aten", "IMPL")
+_FIRST_KEY = "PythonTLSSnapshot"  # Only subclasses and modes have it, so plain tensors pay nothing.
+
+
+def catch_for_subclasses(op: Op, around: Callable[..., object]) -> None:
+    """Have calls of the op become `around(usual, *args)`, before autocast and autograd see them."""
+    usual = torch.library.get_kernel(op, _FIRST_KEY).call_boxed
+
+    def kernel(keys: object, *args: object, **kwargs: object) -> object:
+        return around(partial(usual, keys), *args, **kwargs)
+
+    _library.impl(op, kernel, _FIRST_KEY, with_keyset=True)
+
+
 def add_to_tensor(name: str, method: Callable[..., object]) -> None:
     setattr(Tensor, name, method)
 
@@ -106,6 +120,7 @@ def without_cudnn_and_mkldnn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(mkldnn)
 
 
+without_autocast = torch._C._DisableAutocast
 assert_later = torch._assert_async
 
 

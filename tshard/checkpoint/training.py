@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tshard._torch import state_dicts
-from tshard.checkpoint import job
+from tshard.checkpoint import job, stages
 from tshard.checkpoint.chunks import copy_on_host, require_storable
 from tshard.checkpoint.folder import (
     commit,
@@ -80,6 +80,9 @@ def save_checkpoint(
     if optimizer is not None:
         state["optimizer"] = _by_name(optimizer, model)
         state["tshard"]["optimizer"] = type(optimizer).__name__
+        state["optimizer"]["param_groups"] = stages.joined_groups(
+            state["optimizer"]["param_groups"]
+        )
 
     def prepare() -> int:
         _finish_last_save()
@@ -92,6 +95,7 @@ def save_checkpoint(
         return max(data_folders(path), default=0) + 1
 
     data = path / f"tshard-data-{max(job.gathered(job.on_every_rank(doing, prepare)))}"
+    stages.require_one_meaning(doing, dict(model.named_parameters()))
     job.on_first_rank(doing, lambda: remove_unused_data(path))
     if not asynchronous:
         _write(doing, data, state)
@@ -181,11 +185,15 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
         raise CheckpointError(f"{folder} has format {version}; upgrade tshard to load it")
     small = saved("tshard.") | saved("optimizer.param_groups.")
     state = read({key: _blank(stored) for key, stored in small.items()})
-    job.on_every_rank(doing, lambda: _check_model(model, saved("model.")))
+    keys = job.on_every_rank(doing, lambda: state_dicts.flatten({"model": model.state_dict()})[0])
+    everyones = stages.of_all_ranks(keys)
+    job.on_every_rank(doing, lambda: _check_model(keys, saved("model."), everyones))
     if optimizer is not None:
         groups = state_dicts.unflatten(state, index.planner_data).get("optimizer", {})
         kind = state.get("tshard.optimizer")
-        job.on_every_rank(doing, lambda: _check_groups(optimizer, model, groups, kind))
+        names = job.on_every_rank(doing, lambda: _parameter_names(optimizer, model))
+        joined = stages.joined_groups([{"params": each} for each in names])
+        job.on_every_rank(doing, lambda: _check_groups(optimizer, names, joined, groups, kind))
 
     materialize(model, to_load=set(model.state_dict()))
     own = model.state_dict()
@@ -194,7 +202,8 @@ def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | No
         parameters = dict(model.named_parameters())
         for key, stored in saved("optimizer.state.").items():
             _, _, name, field, *_ = index.planner_data[key]
-            large[key] = _blank(stored, None if field == "step" else parameters.get(name))
+            if name in parameters:  # Else it is another stage's.
+                large[key] = _blank(stored, None if field == "step" else parameters[name])
     tree = state_dicts.unflatten(state | read(large), (index.planner_data or {}) | places)
     own.update(tree.get("model", {}))
     model.load_state_dict(own)  # Tensors are in place already, but hooks and extra state are not.
@@ -212,12 +221,11 @@ def _blank(stored: Any, parameter: Tensor | None = None) -> Tensor | None:
     return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
 
 
-def _check_model(model: nn.Module, saved: dict[str, Any]) -> None:
-    own, _ = state_dicts.flatten({"model": model.state_dict()})
+def _check_model(own: dict[str, Any], saved: dict[str, Any], everyones: set[str]) -> None:
     require_storable(own)
     if missing := [key for key in own if key not in saved]:
         raise CheckpointError(f"it lacks {job.some(missing)}")
-    if unexpected := [key for key in saved if key not in own]:
+    if unexpected := [key for key in saved if key not in everyones]:
         raise CheckpointError(f"it has {job.some(unexpected)}, which the model lacks")
     for key, item in own.items():
         shape = getattr(saved[key], "size", None)
@@ -226,15 +234,19 @@ def _check_model(model: nn.Module, saved: dict[str, Any]) -> None:
 
 
 def _check_groups(
-    optimizer: Optimizer, model: nn.Module, saved: dict[str, Any], kind: str | None
+    optimizer: Optimizer,
+    own: list[list[str]],
+    joined: list[dict[str, Any]],
+    saved: dict[str, Any],
+    kind: str | None,
 ) -> None:
     if not saved:
         raise CheckpointError("it was saved without an optimizer")
-    own, theirs = _parameter_names(optimizer, model), saved["param_groups"]
+    theirs = saved["param_groups"]
     if len(own) != len(theirs):
         raise CheckpointError(f"it has {len(theirs)} parameter groups, not {len(own)}")
     for i, (names, group) in enumerate(zip(own, theirs, strict=True)):
-        if odd := sorted(set(names) ^ set(group["params"])):
+        if odd := sorted(set(joined[i]["params"]) ^ set(group["params"])):
             raise CheckpointError(f"parameter group {i} differs in {job.some(odd)}")
         # Missing options alone prove nothing: torch adds new ones, and fills them in.
         if kind not in (None, type(optimizer).__name__) and optimizer.defaults.keys() - group:

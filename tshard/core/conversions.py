@@ -6,6 +6,7 @@ pending sum is the whole gradient of that sum.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -195,11 +196,53 @@ class _Redistribute(Function):
         ctx.source, ctx.dtype, ctx.maker = value.spec, dtype, value.maker
         result = moved(value, target, async_op)
         # Autograd refuses writes to a view made here, but would not see those to a hidden alias.
-        return tensor.view_as(tensor) if result is value else wrap(result)
+        return torch.ops.aten.alias(tensor) if result is value else wrap(result)
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient_for(ctx.source, gradient, ctx.dtype, ctx.maker), None, None, None
+
+
+def redistribute_all(
+    tensors: Sequence[ShardedTensor], layouts: Sequence[Layout]
+) -> list[ShardedTensor]:
+    """As `redistribute` on one mesh, but they share collectives, and so do their gradients."""
+    results, moves = list(tensors), {}
+    for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
+        spec = value_of(tensor).spec
+        target = target_of(spec, mesh_in(spec), layout, None)
+        if spec.placements != target.placements and not target.partial_axes:
+            moves[i] = target
+        else:  # Its gradient must come back in this layout, too.
+            results[i] = redistribute(tensor, None, layout)
+    if moves:
+        found = _RedistributeAll.apply([*moves.values()], *(tensors[i] for i in moves))
+        for i, tensor in zip(moves, found, strict=True):
+            results[i] = tensor
+    return results
+
+
+class _RedistributeAll(Function):
+    @staticmethod
+    def forward(ctx: Context, targets: list[Spec], *tensors: ShardedTensor) -> tuple[Tensor, ...]:
+        values = [*map(value_of, tensors)]
+        ctx.sources = [(value.spec, value.maker) for value in values]
+        ctx.set_materialize_grads(False)
+        shards = values[0].transfer(values, targets, "attention along sharded positions")
+        results = [wrap(v.maker(*pair)) for v, *pair in zip(values, targets, shards, strict=True)]
+        pairs = zip(results, tensors, strict=True)
+        ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        given, layouts = [], []
+        for gradient, (source, maker) in zip(gradients, ctx.sources, strict=True):
+            if gradient is not None:
+                given.append(on_mesh(gradient, mesh_in(source), maker))
+                layouts.append(gradient_layout(source, value_of(given[-1]).spec))
+        moved = iter(redistribute_all(given, layouts))
+        return None, *(None if gradient is None else next(moved) for gradient in gradients)
 
 
 def to_local(tensor: ShardedTensor, grad_placements: Placements = None) -> Tensor:

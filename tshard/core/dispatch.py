@@ -57,7 +57,7 @@ class CachedExecution(Execution):
         super().__init__(plan)
         call, here = plan.call, self.mesh.coordinate
         self.form = Form.SEVERAL_WRITES if len(call.written) > 1 else Form.GENERAL
-        if plan.moved or plan.settles_in_forward or reads_deferred or here is None:
+        if plan.moved or plan.settles_in_forward or plan.is_copy or reads_deferred or here is None:
             return
         if call.written:
             if call.written == (0,) and call.schema.returned == call.schema.arguments[:1]:

@@ -14,7 +14,7 @@ from tshard import events
 from tshard._torch import autograd
 from tshard.comm.mesh import mesh_in
 from tshard.core import gradients, mirrors
-from tshard.core.planner import OpPlan, needs_dense
+from tshard.core.planner import OpPlan, needs_dense, repeating_axes
 from tshard.core.tensor import ShardedTensor, wrap, wrap_alias, wrap_whole
 from tshard.core.value import Value, settle
 from tshard.local.site import Deferred, Function, Site, function_for, fusers
@@ -55,7 +55,16 @@ class Execution:
     @cached_property
     def function(self) -> Function:
         """Protocol: what runs on the shards."""
-        return function_for(self.call, self.plan.selection)
+        function, axes = function_for(self.call, self.plan.selection), repeating_axes(self.plan)
+        if not axes:
+            return function
+
+        def announced(*args: object, **kwargs: object) -> object:
+            for observer in events.repeat_observers:
+                observer(self.call, axes)
+            return function(*args, **kwargs)
+
+        return announced
 
     def site(self) -> Site:
         """Protocol."""
@@ -151,6 +160,8 @@ class Execution:
             target = self.plan.targets[0]
             copy = base.maker(target, base.moved_shard(target, self.cause))
             base = mirrors.as_mirror(copy, base, base.offset)
+        elif self.plan.is_copy:
+            base = mirrors.as_mirror(base.maker(base.spec, base.local), base, base.offset)
         # A mirror's elements may lie otherwise than the whole's.
         regroups = base.is_mirror and call.schema.name.endswith(("view", "view_as_complex"))
         shards[0] = base.local.contiguous() if regroups else base.local

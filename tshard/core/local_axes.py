@@ -19,7 +19,7 @@ from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, schema_of
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, packed
 
 
 def _is_shared(tensor: Tensor) -> bool:
@@ -65,9 +65,13 @@ def is_sharded_inside(spec: Spec) -> bool:
 
 @lru_cache(maxsize=1024)
 def inner_spec(spec: Spec) -> Spec:
-    """A tensor that the local axes replicate, as one program sees it."""
+    """What one program holds of a tensor, as it sees that."""
     mesh = mesh_in(spec)
-    return spec.replace(mesh=mesh.inner(), placements=[spec.placements[a] for a in mesh.inner_axes])
+    assert mesh.coordinate is not None
+    shape = spec.replicated(mesh.inner_axes).local_shape(mesh.coordinate)
+    layout = [spec.placements[axis] for axis in mesh.inner_axes]
+    inner = spec.replace(mesh=mesh.inner(), shape=shape, placements=layout)
+    return inner if shape == spec.shape else packed(inner)
 
 
 def move_to_variant(leaf: ShardedTensor, mesh: Mesh) -> None:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tshard.comm.mesh import Axes, mesh_in
+from tshard.local.shapes import trims
 from tshard.propagation.call import Call
+from tshard.propagation.graph.costs import has_flops
 from tshard.propagation.placements import REPLICATE
 from tshard.propagation.precision import is_widening_cast
 from tshard.propagation.propagate import Selection, select, whole_part
@@ -37,6 +39,7 @@ class OpPlan(NamedTuple):
     decomposition: Callable[..., Any] | None = None
     # Later ops share a sum that is settled before a cast. Only gradients gain from waiting.
     settles_in_forward: bool = False
+    is_copy: bool = False  # A view whose local form communicates.
 
 
 def plan_op(call: Call, wanted: Spec | None = None) -> OpPlan:
@@ -66,7 +69,10 @@ def _plan(call: Call, selection: Selection | None) -> OpPlan:
     moved = tuple(i for i, spec in enumerate(operands) if spec is not targets[i])
     settles = tuple((i, axes) for i in moved if (axes := _axes_to_settle(call, i, targets[i])))
     widens = bool(selection and targets[0].partial_axes) and is_widening_cast(call)
-    return OpPlan(call, selection, targets, moved, settles, settles_in_forward=widens)
+    is_copy = call.schema.name == "slice" and trims(call, targets[0])
+    if is_copy and operands[0].partial_axes:
+        settles = ((0, operands[0].partial_axes),)
+    return OpPlan(call, selection, targets, moved, settles, None, widens, is_copy)
 
 
 def _runs_as_is(call: Call, wanted: Spec | None) -> bool:
@@ -89,3 +95,12 @@ def needs_dense(call: Call, operand: Spec) -> bool:
     """A narrowed view has gaps, and some kernels count on their absence from the whole."""
     takes_gaps = is_pointwise(call.op) or call.schema.name in _TAKE_GAPS
     return is_dense(operand) and not takes_gaps
+
+
+def repeating_axes(plan: OpPlan) -> Axes:
+    """Those along which a product, a convolution or attention divides nothing."""
+    mesh = mesh_in(plan.call.operands[0])
+    if not has_flops(plan.call) or plan.decomposition:
+        return ()
+    cut = {axis for spec in plan.targets for axis in spec.shard_axes}
+    return tuple(axis for axis in mesh.axes if axis not in cut and mesh.shape[axis] > 1)

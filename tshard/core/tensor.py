@@ -32,6 +32,7 @@ class ShardedTensor(Tensor):
     _holds_gradient = False  # Inside `no_sync` its gradient stays a pending sum.
     _reduce_dtype: torch.dtype | None = None
     _is_offloaded = False
+    _kept_axes: tuple[int, ...] = ()  # Along these a scheduler leaves it sharded, as experts are.
     _given_gradient: Callable[[], Tensor | None] = staticmethod(lambda: None)  # A weak reference.
 
     __torch_function__ = subclass.no_torch_function  # type: ignore[assignment]

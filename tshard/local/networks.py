@@ -66,6 +66,25 @@ def _with_cpu_statistics(site: Site) -> Function:
     return run
 
 
+@local("native_group_norm native_group_norm_backward")
+def group_norm(site: Site) -> Function | None:
+    call, (samples, channels, *space) = site.call, site.shape(site.input("input"))
+    groups = call.group * channels // call.C
+    if not (site.exchange_axes and samples * channels):
+        return None if site.is_empty else site.with_arguments(N=samples, C=channels, group=groups)
+
+    def run(shard: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Any:
+        grouped, column = shard.unflatten(1, (groups, -1)), (groups, -1, *[1] * len(space))
+        moments = norms.moments(grouped, list(range(2, grouped.ndim)))
+        count, mean, squares = norms.merge(site.stack(moments))
+        rstd = (squares / count + call.eps).rsqrt()
+        result = (grouped - mean) * (rstd if weight is None else rstd * weight.view(column))
+        result = result if bias is None else result.add_(bias.view(column))
+        return result.flatten(1, 2), mean.view(samples, groups), rstd.view(samples, groups)
+
+    return run
+
+
 def check_range(site: Site, indices: Tensor, size: int, ignored: int | None = None) -> None:
     """A masked lookup would pass over a bad index. On a GPU, asking would stall the stream."""
     if indices.is_meta or not indices.numel():

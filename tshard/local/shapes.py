@@ -6,7 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from tshard.local.halos import shifted, with_halos
 from tshard.local.site import Function, Site, local
+from tshard.propagation.call import Call
+from tshard.propagation.rules.views import is_trimmed
+from tshard.propagation.spec import Spec
+from tshard.propagation.windows import SPATIAL
 
 
 @local("_unsafe_view squeeze view", any_size=True)
@@ -31,21 +36,49 @@ def strided(site: Site) -> Function:
 
 @local("diagonal_backward select_backward slice_backward unfold_backward", any_size=True)
 def input_sized(site: Site) -> Function | None:
+    if site.call.schema.name == "slice_backward" and trims(site.call, site.inputs[0]):
+        return _trimming(site)
     return None if site.is_empty else site.with_arguments(input_sizes=site.shape(site.outputs[0]))
 
 
-@local(
-    " ".join(
-        f"{name}_backward"
-        for mode in ("nearest{}d", "linear{}d", "bilinear{}d", "trilinear{}d", "bicubic{}d")
-        for n in (1, 2, 3)
-        for name in ("upsample_" + mode.format(n), f"_upsample_{mode.format(n)}_aa")
-    )
-)
-@local(" ".join(f"_upsample_nearest_exact{n}d_backward" for n in (1, 2, 3)))
-@local("_upsample_lanczos2d_aa_backward")
-def upsample_backward(site: Site) -> Function | None:
-    return None if site.is_empty else site.with_arguments(input_size=site.shape(site.outputs[0]))
+def trims(call: Call, source: Spec) -> bool:
+    """Whether a slice, or its backward, takes elements from other ranks."""
+    return bool(source.axes_of(call.dim % source.ndim)) and is_trimmed(call)
+
+
+def _trimming(site: Site) -> Function:
+    for dim in range(site.inputs[0].ndim):
+        site.fix_sizes(dim)
+    return shifted(site, [site.call.dim % site.inputs[0].ndim])
+
+
+@local("constant_pad_nd", any_size=True)
+def pad(site: Site) -> Function | None:
+    call, source = site.call, site.inputs[0]
+    padded = {source.ndim - 1 - i // 2 for i, amount in enumerate(call.pad) if amount}
+    cut = [dim for dim in sorted(padded) if source.axes_of(dim)]
+    if not cut:
+        return None
+    for dim in range(source.ndim):
+        site.fix_sizes(dim)
+    rest = [0 if source.ndim - 1 - i // 2 in cut else amount for i, amount in enumerate(call.pad)]
+    shift = shifted(site, cut, call.value)
+    return lambda shard, *_, **__: shift(site.op(shard, rest, call.value))
+
+
+@local("spatial", any_size=True)
+def spatial(site: Site) -> Function | None:
+    """Pooling, padding and resampling."""
+    found = SPATIAL.fullmatch(site.call.schema.name)
+    assert found
+    space, result = int(found[2]), site.outputs[0]
+    is_cut = any(map(result.axes_of, range(result.ndim - space, result.ndim)))
+    is_sized = "input_size" in site.call.schema.arguments and bool(result.shard_axes)
+    for dim in range(result.ndim if is_cut or is_sized else 0):
+        site.fix_sizes(dim)
+    if is_cut or site.is_empty:
+        return with_halos(site, space, {})
+    return site.with_arguments(input_size=site.shape(result)) if is_sized else None
 
 
 @local("slice", any_size=True)
@@ -54,6 +87,8 @@ def slice_(site: Site) -> Function | None:
     dim = call.dim % source.ndim
     if not source.axes_of(dim):
         return site.op
+    if trims(call, source):
+        return _trimming(site)
     site.fix_sizes(dim)
     size, held = source.shape[dim], source.local_shape(site.here)[dim]
     start = slice(call.start, call.end).indices(size)[0] * held // size
@@ -80,6 +115,8 @@ def convolution(site: Site) -> Function:
     is_forward = call.schema.name == "convolution"
     if not is_forward and call.bias_sizes:
         changes["bias_sizes"] = [site.shape(site.input("grad_output"))[1]]
+    if haloed := with_halos(site, weight.ndim - 2, changes):
+        return haloed
     if not site.is_empty:
         return site.with_arguments(**changes)
     space = [1] * (weight.ndim - 2)
@@ -93,11 +130,3 @@ def convolution(site: Site) -> Function:
         return *blank[:2], first.sum(summed) if blank[2] is not None else None
 
     return without_channels
-
-
-@local("native_group_norm native_group_norm_backward")
-def group_norm(site: Site) -> Function | None:
-    if site.is_empty:
-        return None
-    call, (samples, channels, *_) = site.call, site.shape(site.input("input"))
-    return site.with_arguments(N=samples, C=channels, group=call.group * channels // call.C)

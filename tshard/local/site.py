@@ -22,6 +22,7 @@ from tshard.propagation.propagate import Selection
 from tshard.propagation.registry import user_rules
 from tshard.propagation.rules.pointwise import is_pointwise, is_random_fill
 from tshard.propagation.spec import Coordinate, Shape, Spec
+from tshard.propagation.windows import SPATIAL
 from tshard.transfer.eager import narrowed
 
 Function = Callable[..., Any]  # Takes the op's own arguments, with shards for tensors.
@@ -67,7 +68,8 @@ def form_of(call: Call) -> LocalForm | None:
     if own and own.local:
         function = own.local
         return LocalForm(lambda site: partial(function, site.stack), any_size=True)
-    return _forms.get("random_fill" if is_random_fill(call.op) else call.schema.name)
+    name = "spatial" if SPATIAL.fullmatch(call.schema.name) else call.schema.name
+    return _forms.get("random_fill" if is_random_fill(call.op) else name)
 
 
 class Deferred(ABC):

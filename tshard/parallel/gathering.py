@@ -34,9 +34,14 @@ class Options:
     offload: bool
 
 
+def gathered_spec(parameter: ShardedTensor, options: Options) -> Spec:
+    own = parameter._value.spec
+    return _gathered(own, options.gathered_axes, parameter._kept_axes, options.param_dtype)
+
+
 @lru_cache(maxsize=4096)
-def gathered_spec(own: Spec, axes: Axes, dtype: torch.dtype | None) -> Spec:
-    spec = packed(own.replicated(axes))
+def _gathered(own: Spec, axes: Axes, kept: Axes, dtype: torch.dtype | None) -> Spec:
+    spec = packed(own.replicated([axis for axis in axes if axis not in kept]))
     return spec.replace(dtype=dtype) if dtype and own.dtype.is_floating_point else spec
 
 
@@ -49,9 +54,8 @@ class Gather:
 
     def __init__(self, parameters: Sequence[ShardedTensor], options: Options) -> None:
         values = [value_of(parameter) for parameter in parameters]
-        axes, dtype = options.gathered_axes, options.param_dtype
         self._key = _key(parameters)
-        self.specs = [gathered_spec(value.spec, axes, dtype) for value in values]
+        self.specs = [gathered_spec(parameter, options) for parameter in parameters]
         self.shards: Callable[[], list[Tensor]] = list
         if values:
             shards, device = [value.local for value in values], mesh_in(self.specs[0]).device
@@ -79,8 +83,17 @@ def _is_plain(spec: Spec, options: Options) -> bool:
 def shown(spec: Spec, shard: Tensor, options: Options) -> Tensor:
     """What a block sees of a gathered parameter."""
     if _is_plain(spec, options):
-        return shard.detach()
-    return wrap(Value(inner_spec(spec) if options.local_axes else spec, shard))
+        weight = shard.detach()
+    else:
+        weight = wrap(Value(inner_spec(spec) if options.local_axes else spec, shard))
+    if spec.shard_axes and any(axis in options.local_axes for axis in spec.shard_axes):
+        vars(weight)["tshard_shared_spec"] = spec
+    return weight
+
+
+def shared_spec(weight: object) -> Spec | None:
+    """The whole of which a shown weight is a part, if other programs hold the rest."""
+    return getattr(weight, "tshard_shared_spec", None)
 
 
 def write_back(parameter: ShardedTensor, spec: Spec, weight: Tensor) -> bool:
@@ -209,9 +222,7 @@ def _terms(
     parameters: Sequence[ShardedTensor], gradients: Sequence[Tensor | None], options: Options
 ) -> list[Value]:
     """The gradients on their parameters' mesh, each in a layout that all ranks agree on."""
-    specs = [
-        gathered_spec(p._value.spec, options.gathered_axes, options.param_dtype) for p in parameters
-    ]
+    specs = [gathered_spec(parameter, options) for parameter in parameters]
     if not options.local_axes:
         pairs = zip(gradients, specs, strict=True)
         return [value_of(on_mesh(g, mesh_in(spec))) for g, spec in pairs if g is not None]

@@ -16,6 +16,7 @@ from tshard.comm.mesh import Axes, Mesh, mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
 from tshard.parallel.hooks import as_pin
+from tshard.parallel.stages import meet_pipeline
 from tshard.propagation.call import leaves
 
 _CHECKED_CALLS = 2
@@ -55,6 +56,8 @@ dynamo.never_compile_alone(_before)
 
 
 def _check(calls: _Calls, model: nn.Module, tensors: list[Tensor]) -> None:
+    if meet_pipeline(model):
+        return
     parameters = [p for p in model.parameters() if isinstance(p, ShardedTensor)]
     plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and not t.is_meta]
     if not parameters or autograd.is_transforming() or autograd.backward_pass_id() >= 0:

@@ -129,7 +129,7 @@ class Scheduler:
             parameter = slots[0].table.get(slots[0].name)
             if type(parameter) is ShardedTensor and make_resident(parameter, self.mesh, options):
                 own = parameter._value.spec
-                seen = gathered_spec(own, options.gathered_axes, options.param_dtype)
+                seen = gathered_spec(parameter, options)
                 is_ready = seen.placements == own.placements and seen.dtype is own.dtype
                 if options.local_axes or options.offload or not is_ready:
                     held[parameter] = slots

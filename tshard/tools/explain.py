@@ -12,9 +12,11 @@ from tshard import events
 from tshard._torch import autograd
 from tshard.propagation.call import Call
 from tshard.propagation.choices import all_choices, combine
+from tshard.propagation.graph.costs import compute_seconds, count_flops
 from tshard.propagation.placements import describe
 from tshard.propagation.propagate import Selection
 from tshard.propagation.strategies import OpStrategy, Strategy
+from tshard.propagation.topology import Topology
 from tshard.propagation.transfers import transfer_cost
 from tshard.tools import graph_traffic, origins
 from tshard.tools.report import Alternative, Move, Record, Report
@@ -27,7 +29,7 @@ _FALLBACKS = {
 
 @contextmanager
 def explain() -> Iterator[Report]:
-    """Record each collective and fallback of this rank inside the block.
+    """Record this rank's collectives, fallbacks and repeated work inside the block.
 
     It communicates nothing itself, so one rank may use it alone. To trace the collectives of a
     backward pass to their forward lines, run the forward pass inside the block too.
@@ -42,12 +44,11 @@ def explain() -> Iterator[Report]:
 
     def on_traffic(traffic: events.Transmission) -> None:
         mesh, steps = traffic.mesh, traffic.steps
-        names = getattr(mesh, "names", ())
         volume = math.fsum(step.volume for step in steps) if steps else traffic.nbytes
         entry = replace(
             cause_of(traffic.cause, any(step.reduced_axes for step in steps)),
             kind=traffic.collective,
-            axes=tuple(names[axis] if names else axis for axis in traffic.axes),
+            axes=_named(mesh, traffic.axes),
             moves=tuple(Move.between(step.source, step.target) for step in steps),
             nbytes=traffic.nbytes,
             cost=mesh.link(traffic.axes).seconds(volume, traffic.collective),
@@ -60,14 +61,31 @@ def explain() -> Iterator[Report]:
         entry = Record(kind, str(call.op), _FALLBACKS[kind], _operands(call), moves=moves)
         report.fallbacks.append(_located(entry))
 
+    def on_repeat(call: Call, axes: tuple[int, ...]) -> None:
+        mesh, reason = call.mesh, "the op is not divided there, so these ranks all compute the same"
+        cut = {axis for spec in call.operands for axis in spec.shard_axes} - {*axes}
+        own = count_flops(call) / mesh.count(tuple(cut))
+        cost = compute_seconds(own - own / mesh.count(axes), call.operands[0])
+        entry = Record(
+            "repeat", str(call.op), reason, _operands(call), _named(mesh, axes), cost=cost
+        )
+        report.repeats.append(_located(entry))
+
+    events.repeat_observers.append(on_repeat)
     events.observers.append(on_traffic)
     events.fallback_observers.append(on_fallback)
     try:
         with origins.tracing(), graph_traffic.watching(on_traffic):
             yield report
     finally:
+        events.repeat_observers.remove(on_repeat)
         events.observers.remove(on_traffic)
         events.fallback_observers.remove(on_fallback)
+
+
+def _named(mesh: Topology, axes: tuple[int, ...]) -> tuple[int | str, ...]:
+    names = getattr(mesh, "names", ())
+    return tuple(names[axis] if names else axis for axis in axes)
 
 
 def _located(entry: Record) -> Record:
@@ -85,6 +103,8 @@ def _describe_cause(cause: events.Cause, reduces: bool) -> Record:
     call, selection = cause.call, cause.selection
     if selection is None:
         return Record("", str(call.op), _FALLBACKS["gather"], _operands(call))
+    if cause.swaps_halos:
+        return Record("", str(call.op), "the op reads across the edges of shards", _operands(call))
     if cause.exchanges_statistics:
         reason = "the op works across a sharded dim, so the ranks exchange statistics"
     elif reduces:

@@ -53,7 +53,7 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One collective or fallback. docs/debugging.md describes the fields."""
+    """One collective, fallback or repeated op. docs/debugging.md describes the fields."""
 
     kind: str
     op: str | None
@@ -82,7 +82,8 @@ class _Group(NamedTuple):
     def figures(self) -> tuple[str, str, str]:
         if not self.entry.axes:  # What a fallback sends is in the rows of its collectives.
             return "-", str(self.calls), "-"
-        return show_seconds(self.cost), str(self.calls), show_bytes(self.nbytes)
+        sent = "-" if self.entry.kind == "repeat" else show_bytes(self.nbytes)
+        return show_seconds(self.cost), str(self.calls), sent
 
     @property
     def title(self) -> str:
@@ -113,11 +114,12 @@ def _some(items: Sequence[object]) -> str:
 
 @dataclass(repr=False)
 class Report:
-    """The collectives and fallbacks of one rank, each in the order that they ran."""
+    """The collectives, fallbacks and repeated work of one rank, each in the order that they ran."""
 
     collectives: list[Record] = field(default_factory=list)
     fallbacks: list[Record] = field(default_factory=list)
     peak_bytes: int | None = None  # Of tensors, in a dry run.
+    repeats: list[Record] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
@@ -149,15 +151,17 @@ class Report:
 
     def _summary(self) -> str:
         memory = "" if self.peak_bytes is None else f" Peak memory: {show_bytes(self.peak_bytes)}."
+        wasted = show_seconds(math.fsum(entry.cost for entry in self.repeats))
+        repeats = f" Work that other ranks repeat: {wasted}." if self.repeats else ""
         return (
             f"{show_count(len(self.collectives), 'collective')}, sending {show_bytes(self.nbytes)} "
             f"in a predicted {show_seconds(self.cost)}; "
-            f"{show_count(len(self.fallbacks), 'fallback')}.{memory}"
+            f"{show_count(len(self.fallbacks), 'fallback')}.{repeats}{memory}"
         )
 
     def _groups(self) -> list[_Group]:
         alike: dict[Record, list[Record]] = {}
-        for entry in (*self.collectives, *self.fallbacks):
+        for entry in (*self.collectives, *self.fallbacks, *self.repeats):
             pattern = entry.module and re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.module)
             alike.setdefault(replace(entry, module=pattern), []).append(entry)
         groups = [

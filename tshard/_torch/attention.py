@@ -1,0 +1,150 @@
+"""Torch's fused attention kernels under one signature, which gives each row's log-sum-exp."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+aten = torch.ops.aten
+_ALIGNMENT, _LSE_ALIGNMENT = 16, 32  # In elements: of a mask's rows, and the efficient kernel's.
+
+
+class Block(NamedTuple):
+    """Some queries and some keys. A mask is added to the scores."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    is_causal: bool = False
+
+
+def choose_backend(block: Block) -> SDPBackend:
+    """As torch would for training, so that the choice suits backward too."""
+    query, key, value, mask, is_causal = block
+    if min(query.shape[2], key.shape[2]) < 2 or not query.numel():
+        return SDPBackend.MATH
+    if not query.is_cuda:
+        fits = query.is_cpu and query.shape[3] == value.shape[3] and cuda.flash_sdp_enabled()
+        return SDPBackend.FLASH_ATTENTION if fits else SDPBackend.MATH
+    with torch.enable_grad():
+        query = query.detach().requires_grad_()
+        mask = None if mask is None else _aligned(mask, block)
+        grouped = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, True)
+        spread = [t[:, :1].expand(-1, query.shape[1], -1, -1) for t in (key, value)]
+        usable = {
+            SDPBackend.FLASH_ATTENTION: query.shape[3] % 8 == 0
+            and cuda.can_use_flash_attention(grouped),
+            SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention(grouped),
+            SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(
+                cuda.SDPAParams(query, *spread, mask, 0.0, is_causal, False)
+            ),
+        }
+    order = map(SDPBackend, torch._C._get_sdp_priority_order())
+    return next((backend for backend in order if usable.get(backend)), SDPBackend.MATH)
+
+
+def _aligned(mask: Tensor, block: Block) -> Tensor:
+    keys = block.key.shape[2]
+    padded = F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()
+    return padded[..., :keys].expand(*block.query.shape[:3], keys)
+
+
+def _ungrouped(block: Block) -> Block:
+    sharing = block.query.shape[1] // max(block.key.shape[1], 1)
+    key, value = (t.repeat_interleave(sharing, 1) if sharing != 1 else t for t in block[1:3])
+    return block._replace(key=key, value=value)
+
+
+def _grouped(gradient: Tensor, like: Tensor) -> Tensor:
+    if gradient.shape == like.shape or not gradient.numel():
+        return gradient if gradient.shape == like.shape else torch.zeros_like(like)
+    return gradient.unflatten(1, (like.shape[1], -1)).sum(2)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _scores(block: Block, scale: float) -> Tensor:
+    scores = _widened(block.query) @ _widened(block.key).mT * scale
+    if block.is_causal:
+        later = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).triu(1)
+        return scores.masked_fill(later, -math.inf)
+    return scores if block.mask is None else scores + block.mask
+
+
+def forward(block: Block, scale: float) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp. Neither is defined for a row that sees no key."""
+    backend, rows = choose_backend(block), block.query.shape[:3]
+    if backend in (SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION):
+        block = _ungrouped(block)
+    tensors, is_causal = block[:3], block.is_causal
+    if backend == SDPBackend.MATH:
+        scores = _scores(block, scale)
+        result = scores.softmax(-1) @ _widened(block.value)
+        return result.to(block.query.dtype), scores.logsumexp(-1)
+    if block.query.is_cpu:
+        found = aten._scaled_dot_product_flash_attention_for_cpu(
+            *tensors, 0.0, is_causal, attn_mask=block.mask, scale=scale
+        )
+    elif backend == SDPBackend.FLASH_ATTENTION:
+        found = aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)
+    else:
+        is_cudnn = backend == SDPBackend.CUDNN_ATTENTION
+        op = getattr(aten, f"_scaled_dot_product_{'cudnn' if is_cudnn else 'efficient'}_attention")
+        mask = None if block.mask is None else _aligned(block.mask, block)
+        found = op(*tensors, mask, True, 0.0, is_causal, scale=scale)
+    return found[0], found[1][:, :, : rows[2]].reshape(rows)
+
+
+def backward(
+    block: Block, scale: float, gradient: Tensor, result: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This block's terms of the three gradients. `result` and `lse` are those over all keys."""
+    backend, given = choose_backend(block), block
+    if backend in (SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION):
+        block = _ungrouped(block)
+    found = _gradients(backend, block, scale, gradient, result, lse.contiguous())
+    return found[0], _grouped(found[1], given.key), _grouped(found[2], given.value)
+
+
+def _gradients(
+    backend: SDPBackend, block: Block, scale: float, gradient: Tensor, result: Tensor, lse: Tensor
+) -> Any:
+    query, key, value, mask, is_causal = block
+    if backend == SDPBackend.MATH:
+        weights, gradient = (_scores(block, scale) - lse.unsqueeze(-1)).exp(), _widened(gradient)
+        centred = gradient @ _widened(value).mT - (gradient * result).sum(-1, keepdim=True)
+        scores = weights * centred * scale
+        return scores @ _widened(key), scores.mT @ _widened(query), weights.mT @ gradient
+    if query.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            gradient, query, key, value, result, lse, 0.0, is_causal, attn_mask=mask, scale=scale
+        )
+    mask = None if mask is None else _aligned(mask, block)
+    tensors, lengths = (gradient, query, key, value), (query.shape[2], key.shape[2])
+    unused = query.new_empty((), dtype=torch.int64)  # The seeds, which only dropout reads.
+    if backend == SDPBackend.FLASH_ATTENTION:
+        state = query.new_empty(2, dtype=torch.uint64)
+        return aten._scaled_dot_product_flash_attention_backward(
+            *tensors, result, lse, None, None, *lengths, 0.0, is_causal, state, unused, scale=scale
+        )
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        saved = result, lse.unsqueeze(-1), unused, unused, mask, None, None
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            *tensors, *saved, *lengths, 0.0, is_causal, scale=scale
+        )
+    lse = (
+        lse if torch.version.hip else F.pad(lse, (0, -lengths[0] % _LSE_ALIGNMENT), value=math.inf)
+    )
+    wanted = [True, True, True, False]
+    return aten._scaled_dot_product_efficient_attention_backward(
+        *tensors, mask, result, lse, unused, unused, 0.0, wanted, is_causal, scale=scale
+    )
