@@ -34,6 +34,7 @@ SHARDS = {
     "move": (TOKENS, HIDDEN),
     "softmax": LOGITS,
     "norms": ACTIVATIONS,
+    "attention": (TOKENS * 32 // RANKS, 128),
     "embedding": (VOCABULARY // RANKS // SHRINK // 2 * 2, HIDDEN),
     "philox": ACTIVATIONS,
     "matmul": (TOKENS, FFN // RANKS),

@@ -218,3 +218,13 @@ def test_a_compiled_graphs_collectives_count_too(mesh, backend):
     assert len(traffic[0]) == 3 and traffic[1:] == [traffic[0], sorted(traffic[0] * 2)]
     assert {entry.line.file for entry in inner.collectives} == {__file__}
     torch.testing.assert_close(result.full_tensor(), expected.full_tensor())
+
+
+def test_work_that_ranks_repeat_is_traced_to_its_line(mesh):
+    whole, rows = (distribute_tensor(torch.randn(8, 8), mesh, [p]) for p in (Replicate(), Shard(0)))
+    with explain() as report:
+        rows @ whole
+        _, line = whole @ whole, here()
+    (entry,) = report.repeats
+    assert (entry.op, entry.axes, entry.line[1]) == ("aten.mm.default", (0,), line)
+    assert entry.cost > 0 and "Work that other ranks repeat" in str(report)
