@@ -6,6 +6,7 @@ the bytes that the usual method sends for it.
 """
 
 import argparse
+import json
 import math
 import tempfile
 from collections.abc import Callable
@@ -64,7 +65,7 @@ def image(share):
         return nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1), nn.GroupNorm(32, CHANNELS), nn.SiLU()
 
     model = nn.Sequential(*block(), nn.MaxPool2d(2), *block(), nn.Upsample(scale_factor=2))
-    return model, torch.zeros(1, CHANNELS, SIDE // share, SIDE, requires_grad=True)
+    return model, torch.zeros(1, CHANNELS, SIDE // share, SIDE)
 
 
 def image_bytes(ranks):
@@ -113,13 +114,16 @@ def step(case, share, path, mesh):
     torch.set_default_dtype(torch.bfloat16)
     model, data = case.build(share)
     tshard.shard_module(model, mesh, case.plan, src_data_rank=None)
-    data = tshard.distribute_tensor(data, mesh, [case.placement], src_data_rank=None)
-    with MultiplyAdds() as work:
-        if data.is_floating_point():
-            model(data).square().mean().backward()
-        else:
-            model(input_ids=data, labels=data, use_cache=False).loss.backward()
-    path.write_text(str(work.total))
+    data = tshard.zeros(data.shape, dtype=data.dtype, device_mesh=mesh, placements=[case.placement])
+    for _ in range(2):  # The first pass also runs the planner's probes, at the whole size.
+        model.zero_grad()
+        with MultiplyAdds() as work, tshard.explain() as report:
+            if data.is_floating_point():
+                nn.functional.mse_loss(model(data.detach().requires_grad_()), data).backward()
+            else:
+                model(input_ids=data, labels=data, use_cache=False).loss.backward()
+    sent = sum(entry.nbytes for entry in report.collectives if entry.kind != "all_reduce")
+    path.write_text(json.dumps([work.total, sent]))
 
 
 def play(case, ranks, rank=0, share=1):
@@ -127,8 +131,7 @@ def play(case, ranks, rank=0, share=1):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "work")
         report = tshard.dry_run(partial(step, case, share, path), ranks, rank=rank)
-        sent = sum(entry.nbytes for entry in report.collectives if entry.kind != "all_reduce")
-        return int(path.read_text()), sent, report.peak_bytes
+        return *json.loads(path.read_text()), report.peak_bytes
 
 
 def main():

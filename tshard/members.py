@@ -240,6 +240,7 @@ subclass.allow_in_foreach(ShardedTensor)
 # For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
 subclass.add_to_tensor("__coerce_same_metadata_as_tangent__", protocol.conform_gradient)
 protocol.allow_in_graphs()
+subclass.keep_upsampling_whole(ShardedTensor)
 objects.on_setting_data(ShardedTensor, take_over)
 objects.add_base_to_tensor(transforms.MembersOfWrappers)
 higher_order.install()

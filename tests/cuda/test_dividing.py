@@ -61,7 +61,7 @@ def test_tokens_travel_to_their_experts_with_one_wait_for_the_device(mesh, monke
     step = both_ways(lambda: experts(x, chosen, weights))
     step()
     assert len(logged(step, "sync")) == 1
-    sent = [size for name, size in collectives(step) if name == "Send"]
+    sent = [size for name, size in collectives(step) if name == "send"]
     assert sent.count(8 * 64 * 2) == 4 * 2 and experts.down_proj.grad.placements == (Shard(0),)
 
 
@@ -86,4 +86,4 @@ def test_muon_never_waits_for_the_device(mesh):
         weight.grad = torch.ones_like(weight)
     optimizer.step()
     assert not logged(optimizer.step, "sync")
-    assert {name for name, _ in collectives(optimizer.step)} <= {"Send", "Recv", "AlltoAll"}
+    assert {name for name, _ in collectives(optimizer.step)} == {"send", "recv"}

@@ -110,3 +110,14 @@ def test_a_model_may_branch_on_a_sharded_mask(spread, padding):
         model(input_ids=ids, attention_mask=ids, labels=ids).loss.backward()
 
     assert tshard.dry_run(step, 2).peak_bytes > 0
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_attention_by_position_divides_its_memory(heads):
+    def step(mesh):
+        options = {"device_mesh": mesh, "placements": [tshard.Shard(2)], "requires_grad": True}
+        q, k, v = (tshard.empty(1, heads, 1 << 16, 64, **options) for _ in "qkv")
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).sum().backward()
+
+    few, many = (tshard.dry_run(step, ranks).peak_bytes for ranks in (2, 8))
+    assert many < few / 3 and few < 16 * heads * (1 << 16) * 64 * 4

@@ -31,7 +31,8 @@ def choose_backend(block: Block) -> SDPBackend:
     if min(query.shape[2], key.shape[2]) < 2 or not query.numel():
         return SDPBackend.MATH
     if not query.is_cuda:
-        fits = query.is_cpu and query.shape[3] == value.shape[3] and cuda.flash_sdp_enabled()
+        fits = query.is_cpu or query.is_meta  # A dry run counts memory as if it were fused.
+        fits = fits and query.shape[3] == value.shape[3] and cuda.flash_sdp_enabled()
         return SDPBackend.FLASH_ATTENTION if fits else SDPBackend.MATH
     with torch.enable_grad():
         query = query.detach().requires_grad_()
@@ -90,7 +91,7 @@ def forward(block: Block, scale: float) -> tuple[Tensor, Tensor]:
         scores = _scores(block, scale)
         result = scores.softmax(-1) @ _widened(block.value)
         return result.to(block.query.dtype), scores.logsumexp(-1)
-    if block.query.is_cpu:
+    if not block.query.is_cuda:
         found = aten._scaled_dot_product_flash_attention_for_cpu(
             *tensors, 0.0, is_causal, attn_mask=block.mask, scale=scale
         )
@@ -124,7 +125,7 @@ def _gradients(
         centred = gradient @ _widened(value).mT - (gradient * result).sum(-1, keepdim=True)
         scores = weights * centred * scale
         return scores @ _widened(key), scores.mT @ _widened(query), weights.mT @ gradient
-    if query.is_cpu:
+    if not query.is_cuda:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, query, key, value, result, lse, 0.0, is_causal, attn_mask=mask, scale=scale
         )

@@ -141,3 +141,21 @@ class HiddenFromModuleTo:
         if asker.f_code is torch.nn.Module._apply.__code__:
             raise AttributeError(self.function.__name__)
         return partial(self.function, owner)
+
+
+def keep_upsampling_whole(cls: type[Tensor]) -> None:
+    """While it traces, torch turns upsampling into indexing before any subclass sees it."""
+
+    def kernel(op: Op, key: Any, usual: Any, image: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(image, cls)
+        is_built_in = is_ours and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        return (partial(op._op_dk, key) if is_built_in else usual)(image, *args, **kwargs)
+
+    keys = torch._C.DispatchKey
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith(("aten::upsample_", "aten::_upsample_")):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            for key in {keys.Autograd, keys.CompositeImplicitAutograd} & op.py_kernels.keys():
+                op.py_kernels[key] = partial(kernel, op, key, op.py_kernels[key])
+            op._dispatch_cache.clear()

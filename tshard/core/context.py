@@ -28,7 +28,7 @@ from tshard.propagation.spec import packed
 from tshard.transfer import sizes
 
 
-def _attend(
+def attend(
     usual: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
@@ -170,4 +170,4 @@ class _Pass(Function):
             return None, *ctx.passing.backward(Block(*tensors), gradient, result, lse), None
 
 
-subclass.catch_for_subclasses(torch.ops.aten.scaled_dot_product_attention.default, _attend)
+subclass.catch_for_subclasses(torch.ops.aten.scaled_dot_product_attention.default, attend)

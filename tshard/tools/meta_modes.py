@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tshard._torch import subclass
+from tshard.core import context
 from tshard.core.dispatch import dispatch
 from tshard.core.tensor import ShardedTensor, shard_of
 from tshard.propagation import call
@@ -28,9 +29,8 @@ class Substitutes(TorchFunctionMode):
         kwargs = kwargs or {}
         # On meta tensors torch would keep the whole matrix of scores, which no GPU job does.
         if func is torch.nn.functional.scaled_dot_product_attention:
-            result = _attention(*args, **kwargs)
-            if result is not None:
-                return result
+            with self:
+                return context.attend(_attention, *args, **kwargs)
         # Made on meta directly, a literal would lose its values before `KnownValues` saw them.
         is_literal = func is torch.tensor and not list(leaves((args, kwargs), Tensor))
         if is_literal and str(kwargs.get("device")) == "meta":
@@ -48,12 +48,14 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
+) -> Tensor:
     """Dropout is left out: a fused kernel stores no mask for it."""
-    if not (query.is_meta and query.ndim == key.ndim == 4 and key.shape == value.shape):
-        return None
+    fits = query.is_meta and query.ndim == key.ndim == 4 and key.shape == value.shape
     if attn_mask is not None and (attn_mask.requires_grad or attn_mask.ndim not in (2, 4)):
-        return None
+        fits = False
+    if not fits:
+        given = query, key, value, attn_mask, dropout_p, is_causal
+        return aten.scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa)  # type: ignore[no-any-return]
     bias = None if attn_mask is None else attn_mask.to(query.dtype)
     return subclass.fused_attention(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)[
         0
