@@ -38,13 +38,13 @@ def choose_backend(block: Block) -> SDPBackend:
         query = query.detach().requires_grad_()
         mask = None if mask is None else _aligned(mask, block)
         grouped = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, True)
-        spread = [t[:, :1].expand(-1, query.shape[1], -1, -1) for t in (key, value)]
+        key, value = (t[:, :1].expand(-1, query.shape[1], -1, -1) for t in (key, value))
         usable = {
             SDPBackend.FLASH_ATTENTION: query.shape[3] % 8 == 0
             and cuda.can_use_flash_attention(grouped),
             SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention(grouped),
             SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(
-                cuda.SDPAParams(query, *spread, mask, 0.0, is_causal, False)
+                cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, False)
             ),
         }
     order = map(SDPBackend, torch._C._get_sdp_priority_order())
@@ -66,7 +66,7 @@ def _ungrouped(block: Block) -> Block:
 def _grouped(gradient: Tensor, like: Tensor) -> Tensor:
     if gradient.shape == like.shape or not gradient.numel():
         return gradient if gradient.shape == like.shape else torch.zeros_like(like)
-    return gradient.unflatten(1, (like.shape[1], -1)).sum(2)
+    return torch.unflatten(gradient, 1, (like.shape[1], -1)).sum(2)
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ def catch_for_subclasses(op: Op, around: Callable[..., object]) -> None:
     """Have calls of the op become `around(usual, *args)`, before autocast and autograd see them."""
     usual = torch.library.get_kernel(op, _FIRST_KEY).call_boxed
 
-    def kernel(keys: object, *args: object, **kwargs: object) -> object:
+    def kernel(keys: Any, *args: object, **kwargs: object) -> object:
         return around(partial(usual, keys), *args, **kwargs)
 
     _library.impl(op, kernel, _FIRST_KEY, with_keyset=True)

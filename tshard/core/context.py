@@ -107,7 +107,9 @@ def _on_own_queries(
         shards.append(to_local(tensor, layout if tensor.requires_grad else None))
     query, key, value, *masks = shards
     if division.way is Way.STAY and query.numel():
-        local = torch.nn.functional.scaled_dot_product_attention(*shards, **options)
+        local = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, masks[0] if masks else None, **options
+        )
     elif division.way is Way.STAY or not query.shape[0] * query.shape[1]:
         # As are all ranks that it would exchange with. Backward must still reach the operands.
         local = (

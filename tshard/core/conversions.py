@@ -229,7 +229,8 @@ class _RedistributeAll(Function):
         ctx.sources = [(value.spec, value.maker) for value in values]
         ctx.set_materialize_grads(False)
         shards = values[0].transfer(values, targets, "attention along sharded positions")
-        results = [wrap(v.maker(*pair)) for v, *pair in zip(values, targets, shards, strict=True)]
+        moved = zip(values, targets, shards, strict=True)
+        results = [wrap(value.maker(spec, shard)) for value, spec, shard in moved]
         pairs = zip(results, tensors, strict=True)
         ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
         return tuple(results)

@@ -48,7 +48,7 @@ def _shape(like: Tensor, box: Box) -> list[int]:
 
 def _filled(like: Tensor, box: Box, value: Any = 0) -> Tensor:
     """With its dims nested as in `like`, since kernels choose their result's order by that."""
-    order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
     nested = like.new_full([_shape(like, box)[dim] for dim in order], value)
     return nested.permute([order.index(dim) for dim in range(like.ndim)])
 

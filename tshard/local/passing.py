@@ -176,7 +176,8 @@ class Passing:
         of_query[:, :, kept:] += repaid.wait()[0]
         # Whichever gradients are wanted, all ranks must make the same calls.
         of_query = self._finished(of_query.to(query.dtype), of_both)
-        return of_query, *tied(of_both, [of_query]).split([key.shape[3], value.shape[3]], 3)
+        of_key, of_value = tied(of_both, [of_query]).split([key.shape[3], value.shape[3]], 3)
+        return of_query, of_key, of_value
 
     def _return(self, terms: Tensor | None, arrived: Tensor, piece: int) -> Delivery:
         """Start each rank's part of a piece's gradient on its way home."""

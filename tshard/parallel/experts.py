@@ -190,7 +190,7 @@ class _Share:
     def _call(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if len(tokens) and self._module.num_experts:
             result = type(self._module).forward(self._module, tokens, choices, weights)
-            return result.full_tensor() if isinstance(result, ShardedTensor) else result  # type: ignore[no-any-return]
+            return result.full_tensor() if isinstance(result, ShardedTensor) else result
         # Backward must still reach all that it reaches on the other ranks.
         shards = [
             to_local(w) if isinstance(w, ShardedTensor) else w for w in self._weights.values()
