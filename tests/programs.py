@@ -19,14 +19,32 @@ from tshard import Partial, Replicate, Shard, ShardedTensor
 
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 6, 0]
 # A plan needs one graph, whose shapes do not depend on data, and follows no write behind autograd.
-NOT_FOR_PLANS = ("x[x >", ".data", "moved(")
+NOT_FOR_PLANS = ("x[x >", ".data", "moved(", "hooked(", "Doubled.")
 
 
 def moved(tensor, layout):
     return tensor.redistribute(None, layout) if isinstance(tensor, ShardedTensor) else tensor
 
 
+def hooked(tensor):
+    result = tensor * 1
+    if result.requires_grad:
+        result.register_hook(lambda gradient: gradient * 2)
+    return result
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor + tensor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.neg()
+
+
 NAMES = {"torch": torch, "moved": moved, "Shard": Shard, "Replicate": Replicate}
+NAMES |= {"hooked": hooked, "Doubled": Doubled, "linear": nn.functional.linear}
 NAMES["contiguous"] = torch.contiguous_format
 
 
@@ -102,8 +120,13 @@ class Program:
             f"x.cumsum({dim})", f"x.flip({dim})", f"torch.cat([x, y.expand_as(x)], {dim})",
             "x @ y.expand_as(x).mT", f"torch.stack([y.expand_as(x), x], {dim})", "x[x > 0]",
             "x[[0, -1]]", "x.float().double()", f"x.sort(dim={dim}, stable=True)[0]",
-            "x.clone().squeeze_()", "x.clone().transpose_(0, -1)",
+            "x.clone().squeeze_()", "x.clone().transpose_(0, -1)", "hooked(x)", "Doubled.apply(x)",
         ])  # fmt: skip
+
+    def layer(self, shape):
+        width = self.random.choice(SIZES)
+        weights = [[width, *shape[-1:]], [width]][: self.random.randint(1, 2)]
+        return f"linear(x, {', '.join(map(self.fresh, weights))})"
 
     def write(self, shape):
         untracked = ["x.data.add_(1)", "torch._foreach_mul_(x.unbind(), 2)"]
@@ -129,7 +152,7 @@ class Program:
         x = self.random.choice(self.usable)
         shape = self.plain[x].shape
         kinds = [self.view] * 4 + [self.compute, self.write] * 3 + [self.smooth, self.move]
-        kind = self.random.choice(kinds)
+        kind = self.random.choice([*kinds, self.layer])
         code = kind(shape)
         if kind == self.write and overlaps(self.plain[x]):  # Torch leaves such writes undefined.
             return

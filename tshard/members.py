@@ -30,6 +30,7 @@ from tshard.core import (
     gradients,
     higher_order,
     joining,
+    linear,
     shortcuts,
     transforms,
 )
@@ -267,6 +268,7 @@ for _module in (
     gradients,
     higher_order,
     joining,
+    linear,
     protocol,
 ):
     for _function in _functions_of(_module):

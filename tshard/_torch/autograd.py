@@ -117,3 +117,14 @@ def will_accumulate(leaf: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def wanted_gradients(node: Any) -> list[bool]:
+    """For each tensor that a running Function was given, whether this pass needs its gradient."""
+    wanted = []
+    for later, _ in node.next_functions:
+        try:
+            wanted.append(later is not None and torch._C._will_engine_execute_node(later))
+        except RuntimeError:  # It is a leaf that `autograd.grad` asks for.
+            wanted.append(True)
+    return wanted

@@ -64,6 +64,11 @@ def is_intercepted() -> bool:
     )
 
 
+def changes_products() -> bool:
+    """Whether autocast or one of torch.func's transforms has a say in a product."""
+    return torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+
+
 def allow_in_foreach(cls: type[Tensor]) -> None:
     from torch.optim import optimizer
     from torch.utils import _foreach_utils

@@ -52,6 +52,7 @@ class CachedExecution(Execution):
     spec: Spec  # Of the first result, as are the `strides` of its shard and its `shift`.
     strides: tuple[int, ...]
     shift: int
+    _last: tuple[object, Spec] | None = None  # The geometry and spec of a whole result.
 
     def __init__(self, plan: OpPlan, reads_deferred: bool) -> None:
         super().__init__(plan)
@@ -72,6 +73,16 @@ class CachedExecution(Execution):
                     self.form = Form.VIEW
             elif not self.spec.dtype.is_complex:  # Else it might be lazily conjugated.
                 self.form = Form.FRESH
+
+    def wrap_like_last(self, whole: Any) -> Any:
+        """Few ops give results of changing shapes, so the last one's spec nearly always fits."""
+        if self._last and self._last[0] == (whole.shape, whole.stride(), whole.dtype):
+            return wrap(Value(self._last[1], whole))
+        result = self.wrap_whole(whole)
+        is_simple = type(result) is ShardedTensor and not result.is_complex()
+        if is_simple and self.call.op.namespace == "aten":  # Whose results keep their type.
+            self._last = (whole.shape, whole.stride(), whole.dtype), result._value.spec
+        return result
 
 
 class _OpInfo(NamedTuple):
@@ -145,7 +156,7 @@ def run(
         local = execution.function(*shards, **local_kwargs)
         return wrap_alias(base.view(execution.spec, local, base.offset + execution.shift), args[0])
     if form is _WHOLE:
-        return execution.wrap_whole(execution.function(*shards, **local_kwargs))
+        return execution.wrap_like_last(execution.function(*shards, **local_kwargs))
     if form is _IN_PLACE:
         execution.function(*shards, **local_kwargs)
         if isinstance(args[0], ShardedTensor):

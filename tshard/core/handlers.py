@@ -70,16 +70,16 @@ def _first(args: Args, kwargs: Kwargs) -> Value:
 
 
 def _draw(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
-    schema, first = schema_of(op), _first(args, kwargs)
+    schema = schema_of(op)
     given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
+    if not given.get("dropout_p", 1) or (first := _first(args, kwargs)).local.is_meta:
+        return run(op, args, kwargs)
 
     def check() -> None:
         generator = None if first.is_traced else given.get("generator")
         with dynamo.untraced() if first.is_traced else nullcontext():
             agreement.check_generators(op, mesh_in(first.spec), generator)
 
-    if first.local.is_meta or not given.get("dropout_p", 1):
-        return run(op, args, kwargs)
     if "dropout_p" not in given:
         check()
         return run(op, args, kwargs)

@@ -38,13 +38,18 @@ _METHODS = {
 }
 
 
+def are_off() -> bool:
+    """Whether something wants to see every op."""
+    return subclass.is_intercepted() or CHECKS_EVERY_OP or captures.state.current is not None
+
+
 def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
     schema = schema_of(op)
     options = {name for name in schema.arguments if name in schema.defaults}
     kinds = [
         # Only `other` may be a number where the schema has a tensor.
         {ShardedTensor} if name in schema.tensors and name != "other"
-        else {ShardedTensor, int, float} if name == "other"
+        else {ShardedTensor, Tensor, int, float} if name == "other"
         else {int, float}
         for name in schema.arguments
         if name not in options
@@ -53,17 +58,11 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if (
-            len(args) != count
-            or subclass.is_intercepted()
-            or CHECKS_EVERY_OP
-            or captures.state.current
-        ):
+        if len(args) != count or are_off():
             return usual(*args, **kwargs)
         records = torch.is_grad_enabled()
         for item, allowed in zip(args, kinds):  # noqa: B905
-            kind = type(item)
-            if kind not in allowed or (records and kind is ShardedTensor and item.requires_grad):
+            if type(item) not in allowed or (records and getattr(item, "requires_grad", False)):
                 return usual(*args, **kwargs)
         for name, item in kwargs.items():
             if name not in options or type(item) not in (int, float):

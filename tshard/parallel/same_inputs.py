@@ -66,7 +66,10 @@ def _check(calls: _Calls, model: nn.Module, tensors: list[Tensor]) -> None:
     specs = [spec_of(p) for p in parameters if spec_of(p).mesh is mesh]
     sharding = {axis for spec in specs for axis in spec.shard_axes if mesh.shape[axis] > 1}
     axes = calls.axes
-    if mesh.is_fake or mesh.coordinate is None or is_capturing(mesh.device):
+    if mesh.is_fake or mesh.coordinate is None:
+        calls.count = _CHECKED_CALLS
+        return
+    if is_capturing(mesh.device):
         return
     if not (sharding or torch.is_grad_enabled()):  # One rank may run such a call alone.
         return
