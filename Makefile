@@ -67,5 +67,5 @@ extras-test := dev
 .PRECIOUS: .venvs/%/ready
 .venvs/%/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/pip install --quiet --constraint constraints.txt --editable '.[$(extras-$*)]'
+	.venvs/$*/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(extras-$*)]'
 	touch $@

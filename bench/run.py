@@ -49,12 +49,13 @@ def test_parts(gpus):
     ]
 
 
-def benchmark_parts(gpus):
+def benchmark_parts(gpus, is_brief):
+    lengths = ["--sizes", "small", "--seconds", "0.1"] if is_brief else ["--seconds", "2"]
     return [
         Part("one_rank", 170, ["bench/one_rank.py"], gpus=1),
         Part("kernels", 150, [*PYTEST, "bench/test_kernels.py"]),
-        Part("end_to_end", 90, ["bench/end_to_end.py", "--seconds", "2"], gpus=2 if gpus else 0),
-        Part("overhead", 40, ["bench/overhead.py"]),
+        Part("end_to_end", 90, ["bench/end_to_end.py", *lengths], gpus=2 if gpus else 0),
+        *([] if is_brief else [Part("overhead", 40, ["bench/overhead.py"])]),
     ]
 
 
@@ -93,6 +94,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=["tests", "benchmarks"])
     parser.add_argument("--patience", type=float, default=1, help="multiplies each time limit")
+    parser.add_argument("--brief", action="store_true", help="only small benchmarks that use CUDA")
     options = parser.parse_args()
     gpus, is_timed = torch.cuda.device_count(), options.suite == "benchmarks"
     hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "no GPU"
@@ -114,7 +116,7 @@ def main():
         enter(section(part, verdict, time.monotonic() - start))
         return verdict == "passed"
 
-    parts = benchmark_parts(gpus) if is_timed else test_parts(gpus)
+    parts = benchmark_parts(gpus, options.brief) if is_timed else test_parts(gpus)
     with ThreadPoolExecutor(1 if is_timed else max(2, os.cpu_count() // 2)) as pool:
         results = list(pool.map(succeeds, parts))
     print(f"Wrote {path}")

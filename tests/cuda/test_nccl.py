@@ -24,7 +24,8 @@ def test_products_travel_in_16_bits(mesh, dtype):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
 
-    step()
+    for _ in range(2):  # The first calls also compare the ranks' inputs.
+        step()
     assert collectives(step) == [("all_reduce", ids.numel() * 256 * 2)] * 8
 
 

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def run(*arguments, gpus, folder):
+def run(*arguments, gpus, folder, is_brief=False):
     """In a folder of its own, so that no report of the double is taken for a GPU's."""
     for name in ("bench", "examples", "pyproject.toml", "tests"):
         (folder / name).symlink_to(ROOT / name)
@@ -20,8 +20,8 @@ def run(*arguments, gpus, folder):
         "PYTHONPATH": str(ROOT / "tests/cuda/no_values"),
         "PYTEST_ADDOPTS": "-m 'not slow and not reads_values' -p no:benchmark",
     }
-    if gpus == 1:  # The slow run has the other meshes.
-        variables["PYTEST_ADDOPTS"] += " -k 'not mesh3 and not mesh2x2'"
+    if is_brief:
+        variables["PYTEST_ADDOPTS"] += " -k 'not mesh3 and not mesh2x2' -p first_cases"
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
@@ -32,14 +32,20 @@ def run(*arguments, gpus, folder):
 
 
 @pytest.mark.parametrize(
-    ("suite", "gpus"),
-    [("tests", 1), ("benchmarks", 2), pytest.param("tests", 8, marks=pytest.mark.slow)],
+    ("suite", "gpus", "is_brief"),
+    [
+        ("tests", 1, True),
+        ("benchmarks", 2, True),
+        pytest.param("tests", 8, False, marks=pytest.mark.slow),
+        pytest.param("benchmarks", 2, False, marks=pytest.mark.slow),
+    ],
 )
-def test_every_part_runs(suite, gpus, tmp_path):
-    run("bench/run.py", suite, "--patience", "10", gpus=gpus, folder=tmp_path)
+def test_every_part_runs(suite, gpus, is_brief, tmp_path):
+    options = ["--patience", "10", *["--brief"] * is_brief]
+    run("bench/run.py", suite, *options, gpus=gpus, folder=tmp_path, is_brief=is_brief)
     report = (tmp_path / "reports" / f"{suite}.md").read_text()
     verdicts = re.findall(r"^## \w+: (.*?)(?: after \d+ s)?$", report, re.MULTILINE)
-    assert len(verdicts) >= 4 and set(verdicts) <= {"passed", "missed a target"}, report
+    assert len(verdicts) >= 3 and set(verdicts) <= {"passed", "missed a target"}, report
 
 
 def test_one_gpu_is_not_silently_swapped_for_the_cpu(tmp_path, capfd):

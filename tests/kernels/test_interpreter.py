@@ -10,14 +10,18 @@ import pytest
 from tshard.kernels import backend
 
 HERE = Path(__file__).parent
+QUICK = "test_selfcheck or test_move or test_attention or test_embedding"
 
 
 @pytest.mark.skipif(not backend.has_triton(), reason="Triton has no wheel for this platform")
 @pytest.mark.skipif(backend.interpreting(), reason="this process interprets already")
-def test_the_kernels_pass_the_value_tests_in_the_interpreter():
+@pytest.mark.parametrize(
+    "files", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)], ids=["some", "others"]
+)
+def test_the_kernels_pass_the_value_tests_in_the_interpreter(files):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     result = subprocess.run(
-        [*command, str(HERE), "-k", "cpu-triton and not test_twin"],
+        [*command, str(HERE), "-k", f"cpu-triton and not test_twin and ({files})"],
         env={**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
         cwd=HERE.parents[1],
         capture_output=True,
