@@ -4,6 +4,9 @@ TEST := .venvs/test/bin
 DEMO := .venvs/demo/bin
 DOUBLE := .venvs/cuda/bin/python tests/cuda/double.py
 
+# Packages are installed uncompiled, and the tests start many interpreters, so keep the bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 # `test-gpu` and `bench` install nothing if this Python already has torch and pytest.
 HAS_TOOLS = $(shell $(PYTHON) -c "import torch, pytest" 2>/dev/null && echo yes)
 HOST = $(if $(HAS_TOOLS),PYTHONPATH=$(CURDIR) $(PYTHON),$(TEST)/python)

@@ -42,6 +42,7 @@ class Form(Enum):
     VIEW = auto()
     WHOLE = auto()  # Replicated operands, and whatever new results the op gives.
     IN_PLACE = auto()
+    LIST_IN_PLACE = auto()  # A foreach op that writes to its first list.
     GENERAL = auto()
     SEVERAL_WRITES = auto()
 
@@ -61,8 +62,11 @@ class CachedExecution(Execution):
         if plan.moved or plan.settles_in_forward or plan.is_copy or reads_deferred or here is None:
             return
         if call.written:
-            if call.written == (0,) and call.schema.returned == call.schema.arguments[:1]:
+            schema = call.schema
+            if call.written == (0,) and schema.returned == schema.arguments[:1]:
                 self.form = Form.IN_PLACE
+            elif schema.name.startswith("_foreach_") and schema.written == schema.arguments[:1]:
+                self.form = Form.LIST_IN_PLACE
         elif plan.selection is None:
             self.form = Form.GENERAL if call.schema.is_view else Form.WHOLE
         elif isinstance(call.result_tree, Spec):
@@ -99,6 +103,7 @@ registry.on_change.extend([plans.clear, _infos.clear])
 _NUMBERS = {int, float, bool, complex}
 _NO_KWARGS: Kwargs = {}
 _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
+_SEVERAL_WRITES = Form.LIST_IN_PLACE, Form.SEVERAL_WRITES
 _captures, _default_dtype = captures.state, torch.get_default_dtype
 
 
@@ -162,8 +167,12 @@ def run(
         if isinstance(args[0], ShardedTensor):
             mirrors.note_writes((args[0]._value,))
         return args[0]
-    if form is Form.SEVERAL_WRITES and writes_twice(op, args):
+    if form in _SEVERAL_WRITES and writes_twice(op, args):
         return run_in_parts(op, args, kwargs, one_by_one=True)
+    if form is Form.LIST_IN_PLACE:
+        execution.function(*shards, **local_kwargs)
+        mirrors.note_writes([t._value for t in args[0] if isinstance(t, ShardedTensor)])
+        return None
     result = execution.run(args, kwargs, shards, local_kwargs)
     # An operand's layout changed, so another plan applies now.
     return run(op, args, kwargs, wanted, ignores_numbers) if result is NotImplemented else result

@@ -58,9 +58,9 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != count or are_off():
-            return usual(*args, **kwargs)
         records = torch.is_grad_enabled()
+        if len(args) != count or (records and args[0].requires_grad) or are_off():
+            return usual(*args, **kwargs)
         for item, allowed in zip(args, kinds):  # noqa: B905
             if type(item) not in allowed or (records and getattr(item, "requires_grad", False)):
                 return usual(*args, **kwargs)

@@ -238,7 +238,7 @@ def settle(requests: Iterable[tuple[Value, Axes]], cause: Cause) -> None:
             mate, _ = root.bucket.popitem()
             wanted.setdefault(mate, set()).update(mate.spec.partial_axes)
         wanted.setdefault(root, set()).update(axes)
-    for roots in batches(wanted):
+    for roots in [[*wanted]] if len(wanted) == 1 else batches(wanted):
         targets = [_reduced(root.freshen().spec, frozenset(wanted[root])) for root in roots]
         donate = not any(root.exposed for root in roots)
         with in_mode_of(roots[0].local):
