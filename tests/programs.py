@@ -225,7 +225,8 @@ def run_eagerly(seed, mesh):
 def run_compiled(seed, mesh):
     """The middle is compiled, so its inputs may alias, and its outputs are written afterwards.
 
-    Returns False for a program that torch.compile gets wrong on plain tensors too.
+    Returns False for a program that torch.compile gets wrong on plain tensors too, or refuses for
+    every subclass: one that returns two views of a tensor which it does not return.
     """
     program = Program(seed, mesh, longest=9)
     pick, statements = program.random, program.statements
@@ -251,13 +252,15 @@ def run_compiled(seed, mesh):
 
     with described(program):
         try:
-            run(sharded=True)
+            run(sharded=False)  # First, since ranks with empty shards would not fail alike.
         except Exception:
-            try:
-                run(sharded=False)
-            except Exception:
-                return False
-            raise
+            return False
+        try:
+            run(sharded=True)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            if "two graph outputs" not in str(error):
+                raise
+            return False
     return True
 
 
@@ -281,8 +284,9 @@ def run_lowered(seed, mesh):
     with described(program):
         try:
             lowered = tshard.complete_plan(model, mesh, (), fixed).lower(model)
-        except NotImplementedError as error:
-            if "a plan cannot follow" not in str(error):
+        except (NotImplementedError, ValueError) as error:
+            # Torch reads a mask without dims on the host, so that is data too.
+            if not re.search("a plan cannot follow|_local_scalar_dense", str(error)):
                 raise
             return False
         program.check(lowered() | dict(model.named_parameters()))

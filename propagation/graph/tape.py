@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.call import Call, leaves, map_leaves
 from tshard.propagation.graph.graph import Node, Operations, Output, Role
 from tshard.propagation.schemas import Op, functional_form, schema_of
 from tshard.propagation.spec import Spec
@@ -21,6 +21,14 @@ _SCATTERS = {
     "select": aten.select_scatter.default,
     "slice": aten.slice_scatter.default,
 }
+_KEEP_ORDER = ("_reshape_alias", "_unsafe_view", "expand", "squeeze", "unsqueeze", "view")
+
+
+def _windows_overlap(unfold: Call) -> bool:
+    whole = unfold.self
+    return bool(
+        whole.ndim and whole.numel and unfold.step < unfold.size < whole.shape[unfold.dimension]
+    )
 
 
 @dataclass(eq=False)
@@ -114,6 +122,7 @@ class Tape:
         call, base = cell.value.node.operation.call, self.read(cell.base)
         assert call is not None
         name, rest, index = call.schema.name, call.args[1:], cell.value.index
+        is_same_size = (value.spec.numel, value.spec.dtype) == (base.spec.numel, base.spec.dtype)
         if name in _SCATTERS:
             inverse = _SCATTERS[name], (base, value, *rest)
         elif name == "unbind":
@@ -121,12 +130,14 @@ class Tape:
         elif "split" in name:
             sizes = [spec.shape[call.dim] for spec in call.results[: index + 1]]
             inverse = _SCATTERS["slice"], (base, value, call.dim, sum(sizes[:-1]), sum(sizes))
-        elif name in ("t", "transpose"):
+        elif name in ("_conj", "_neg_view", "t", "transpose"):
             inverse = call.op, (value, *rest)
         elif name == "permute":
             dims = [dim % base.spec.ndim for dim in call.dims]
             inverse = call.op, (value, [dims.index(dim) for dim in range(len(dims))])
-        elif (value.spec.numel, value.spec.dtype) == (base.spec.numel, base.spec.dtype):
+        elif name == "unfold" and is_same_size and not _windows_overlap(call):
+            inverse = aten.unfold_backward.default, (value, list(base.spec.shape), *rest)
+        elif name in _KEEP_ORDER and is_same_size:
             inverse = aten.view.default, (value, list(base.spec.shape))
         else:
             raise NotImplementedError(

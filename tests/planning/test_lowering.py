@@ -103,6 +103,25 @@ def test_any_strategies_give_one_devices_answer(mesh, function, seeds):
         assert lowered.plan.status == "drawn"
 
 
+@pytest.mark.distributed(3)
+@pytest.mark.parametrize("window", [(0, 2, 1), (1, 3, 2), (2, 2, 2)], ids=str)
+def test_a_write_through_windows_that_tile_the_tensor(mesh, window):
+    def write(m, x):
+        y = x * m.scale
+        y.unfold(*window).cumsum_(-1)
+        return y
+
+    model, inputs = program(write), (torch.randn(2, 3, 6),)
+    check_lowered(random_plan(model, mesh, inputs, 0), model, inputs)
+
+
+@pytest.mark.distributed(2)
+def test_a_write_through_windows_that_overlap_is_refused(mesh):
+    model = program(lambda m, x: (x * m.scale).unfold(2, 3, 2).zero_())
+    with pytest.raises(NotImplementedError, match="cannot follow a write through aten.unfold"):
+        complete_plan(model, mesh, (torch.randn(2, 3, 6),), {}).lower(model)
+
+
 @pytest.mark.distributed(2)
 def test_batch_norm_updates_its_buffers(mesh):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
