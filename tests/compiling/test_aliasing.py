@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 
 from tests.compiling.graphs import Compiled
 from tests.oracle import assert_same, data, place
@@ -33,13 +34,40 @@ def merged_windows(compile, x):
     return compile(lambda x: x.unfold(0, 2, 1).reshape(-1) + 0)(x)
 
 
+def windows_before_a_write(compile, x):
+    return compile(lambda x: (x.unfold(0, 2, 1), x.cumsum_(0))[0])(x)
+
+
+def pending_view_returned_twice(compile, x):
+    def function(x):
+        total = x.sum(0)
+        view = total.view(2, 2)
+        return total, view, view
+
+    total, _, again = compile(function)(x)
+    again.mul_(2)
+    return total
+
+
+PROGRAMS = [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
+PROGRAMS += [windows_before_a_write, pending_view_returned_twice]
+
+
 @pytest.mark.distributed(2)
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize(
-    "program", [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
-)
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_aliases(mesh, program, dim):
     x = data(mesh, 5, 4)
     sharded = place(x, mesh, [Shard(dim)])
     actual = program(lambda function: Compiled(function, fullgraph=False), sharded)
     assert_same([actual, sharded], [program(lambda function: function, x), x])
+
+
+@pytest.mark.distributed(2, timeout=60)
+def test_dynamo_may_communicate_while_it_looks_at_an_input(mesh):
+    """Asking for a stale view's `grad_fn` replays the view, under the Python dispatcher."""
+    x = data(mesh, 4)
+    sharded = place(x, mesh, [Shard(0)])
+    with enable_python_dispatcher():
+        wholes = [sharded.full_tensor() for _ in range(2000)]
+    assert torch.equal(wholes[-1], x)

@@ -76,3 +76,23 @@ def test_a_size_that_depends_on_data_says_so(mesh):
     x = place(data(mesh, 4, 3), mesh, [S0])
     with pytest.raises(Exception, match=r"tshard cannot compile .* depends on data"):
         Compiled(lambda x: x.nonzero() + 1)(x)
+
+
+@pytest.mark.distributed(2)
+def test_a_size_that_only_backward_fixes(mesh):
+    def program(x, y):
+        whole = x * 1
+        return whole, whole.chunk(2)[-1] + y
+
+    placed = (data(mesh, 4, 1), [S1]), (data(mesh, 2, 1), [Shard(0, groups=2)])
+    check(program, mesh, *placed, compiled=Compiled(program, dynamic=True))
+
+
+@pytest.mark.distributed((2, 2))
+def test_backward_computes_with_the_sizes_of_a_gradient(mesh):
+    def program(x, weight, bias):
+        y = F.linear(x, weight, bias)
+        return y, y.flip(0).permute(1, 0, 2)
+
+    placed = (data(mesh, 2, 4, 5), [S2, S2]), (data(mesh, 2, 5), [S0, R]), (data(mesh, 2), [S0, P])
+    check(program, mesh, *placed, compiled=Compiled(program, dynamic=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -62,14 +62,20 @@ def all_to_all(
     return _all_to_all(group, received, sent, *counts, _options("AllToAll", overlaps))
 
 
+def without_the_gil() -> AbstractContextManager[None]:
+    """Dynamo's Python dispatcher would keep the GIL while a collective starts, and so deadlock
+    with a gloo thread that is freeing the tensors of the one before."""
+    guard: AbstractContextManager[None] = torch._C._DisablePythonDispatcher()
+    return guard
+
+
 @contextmanager
 def before_functional_collectives(
     names: Iterable[str], observer: Callable[..., None]
 ) -> Iterator[None]:
     """Call `observer(name, *args)` whenever one of these ops runs on real tensors.
 
-    It passes the call on by redispatching, which releases the GIL. Starting a collective with the
-    GIL held can deadlock with a gloo thread that is freeing the tensors of the one before.
+    It passes the call on by redispatching, which releases the GIL: see `without_the_gil`.
     """
     inside = threading.local()  # Some are written in terms of others.
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)

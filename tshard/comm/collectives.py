@@ -181,7 +181,8 @@ class Channel(NamedTuple):
             received, sent = received.detach(), sent.detach()
         sums_aside = self.overlaps and self.steps and self.steps[0].reduced_axes
         group = self.mesh.second_group(self.axes) if sums_aside else self.mesh.group(self.axes)
-        work = start(group, self.overlaps, received, sent, *args)
+        with c10d.without_the_gil():
+            work = start(group, self.overlaps, received, sent, *args)
         if work is None:
             return DONE
         if is_gloo:

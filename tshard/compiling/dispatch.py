@@ -32,6 +32,7 @@ from tshard.transfer.sizes import SYMBOLS, Untraceable
 
 aten = torch.ops.aten
 _handler_for = cache(handler_for)
+_MAY_OVERLAP = ("as_strided", "unfold")
 
 
 def dispatch(op: Op, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
@@ -159,6 +160,8 @@ class TracedExecution(Execution):
             results = self.function(viewed, *self.args[1:], **self.kwargs)
             return results if isinstance(results, Tensor) else results[index]
 
+        if base.is_mirror and self.call.schema.name in _MAY_OVERLAP:
+            shard = shard.clone()  # A refresh writes to it, and no graph may write to an overlap.
         view = self._value(shard, index, lambda shard, _: shard)
         offset = base.offset * base.spec.dtype.itemsize // view.spec.dtype.itemsize
         return traced(base).adopt(view, offset + self._geometry[index].shift, redo)

@@ -31,6 +31,8 @@ from tshard.transfer import sizes
 _INNER = ["_shard"]
 # A tensor that a graph returns twice must come out as one object.
 _returned: WeakValueDictionary[object, ShardedTensor] = WeakValueDictionary()
+# Joining its siblings settles a pending output, which then no longer holds the graph's shard.
+_joined_shards: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -97,19 +99,18 @@ def unflatten(
         dynamo.keep_across_graph_breaks(Placement)
         dynamo.allow_in_loops(ShardedTensor)
         spec = spec_for(sizes.hints(shape), sizes.hints(strides))
-        return wrap(_traced_input(spec, shard, known, tuple(shape), tuple(strides)))
+        shape, strides = (tuple(map(dynamo.track, each)) for each in (shape, strides))
+        return wrap(_traced_input(spec, shard, known, shape, strides))
     spec, twin = spec_for(shape, strides), _returned.get(known.ids)
-    if (
-        twin is not None
-        and twin._value.local is shard
-        and twin._value.spec is spec
-        and twin.is_leaf
-    ):
-        return twin
+    if twin is not None and twin.is_leaf:
+        is_unchanged = twin._value.local is shard and twin._value.spec is spec
+        if is_unchanged or _joined_shards.get(known.ids) is shard:
+            return twin
     value = Value(spec, shard)
     value.exposed = True  # It may be saved for backward, or be a view of an input.
     if known.sibling is not None:
         outputs.join_siblings(value, known.sibling)
+        _joined_shards[known.ids] = shard
     tensor = wrap(value)
     if known.steps is not None:
         outputs.offer_replay(tensor, known.steps)
@@ -138,9 +139,8 @@ def _traced_input(
         sizes.require_equal(left, right, spec)
     trace, ids = dynamo.fake_mode_of([shard]), known.ids or (id(value), id(value))
     value.input, value.born = Input(spec, trace, ids, known.is_mirror, known.is_offset), None
-    value.signature = (
-        known  # Torch also takes outputs apart and puts them together while it traces.
-    )
+    # Torch also takes outputs apart and puts them together while it traces.
+    value.signature, value.as_given = known, (shape, strides)
     return value
 
 
@@ -212,11 +212,16 @@ def measure(method: Callable[..., Any], weak: Callable[[], Any], dim: int | None
 
     Torch counts the symbolic sizes of a graph's outputs after one pass, and records them in the
     next. One that became constant during the first must not count, as the second never sees it.
+    One that only backward makes constant has been counted, so it must still look symbolic.
     """
     if dim is not None:
         return method(weak(), dim)
-    numbers = method(weak())
-    return numbers if dynamo.is_recording() else type(numbers)(dynamo.plain_if_constant(numbers))
+    numbers, value = method(weak()), traced(weak()._value)
+    if not dynamo.is_recording():
+        return type(numbers)(dynamo.plain_if_constant(numbers))
+    shape, strides = value.as_given or (value.shape, value.strides)
+    pairs = zip(numbers, shape if method is Tensor.size else strides, strict=True)
+    return type(numbers)(made if isinstance(now, int) else now for now, made in pairs)
 
 
 def as_strided(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -44,6 +44,7 @@ class Traced(Value):
     is_traced = fragile = True
     input: Input | None = None  # Of a root that the graph is given.
     signature: object = None  # Of the same: how torch described it.
+    as_given: tuple[Sizes, Sizes] | None = None  # Likewise: the shape and strides that torch gave.
     path: tuple[ViewOp, ...] = ()  # From the root.
 
     def __init__(
