@@ -118,7 +118,7 @@ def test_a_write_through_windows_that_tile_the_tensor(mesh, window):
 @pytest.mark.distributed(2)
 def test_a_write_through_windows_that_overlap_is_refused(mesh):
     model = program(lambda m, x: (x * m.scale).unfold(2, 3, 2).zero_())
-    with pytest.raises(NotImplementedError, match="cannot follow a write through aten.unfold"):
+    with pytest.raises(NotImplementedError, match=r"cannot follow a write through aten\.unfold"):
         complete_plan(model, mesh, (torch.randn(2, 3, 6),), {}).lower(model)
 
 
