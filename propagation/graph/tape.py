@@ -79,7 +79,7 @@ class Tape:
             kwargs = {name: item for name, item in kwargs.items() if name not in schema.outs}
         for cell, value in zip(written, self._emit(op, args, kwargs, returned), strict=True):
             if not schema.outs or cell.value.spec.numel:  # An empty `out` takes any shape.
-                value = self._cast(value, cell.value.spec.dtype)
+                value = self._stored_as(value, cell.value.spec)
             self._write(cell, value)
         return written
 
@@ -95,10 +95,14 @@ class Tape:
         self.nodes.append(self._operations.node(op, args, kwargs, returned))
         return self.nodes[-1].results
 
-    def _cast(self, value: Output, dtype: torch.dtype) -> Output:
-        if value.spec.dtype == dtype:
+    def _stored_as(self, value: Output, destination: Spec) -> Output:
+        """A write keeps its destination's dtype and strides, and views count on them."""
+        if value.spec.shape != destination.shape:  # An `out` that is resized has new strides.
+            destination = value.spec.replace(dtype=destination.dtype)
+        if (value.spec.dtype, value.spec.strides) == (destination.dtype, destination.strides):
             return value
-        return self._emit(aten._to_copy.default, (value,), {"dtype": dtype})[0]
+        options = {"dtype": destination.dtype}
+        return self._emit(aten._to_copy.default, (value,), options, destination)[0]
 
     def _record_each(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any

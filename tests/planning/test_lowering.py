@@ -115,6 +115,28 @@ def test_a_write_through_windows_that_tile_the_tensor(mesh, window):
     check_lowered(random_plan(model, mesh, inputs, 0), model, inputs)
 
 
+@pytest.mark.distributed(3)
+def test_a_view_merges_dims_of_overlapping_windows_that_moved(mesh):
+    model = program(lambda m, x: (x[0] * m.scale).unfold(0, 2, 1).view(12, 2) * 2)
+    inputs = (torch.randn(2, 3, 6),)
+    for seed in range(12):
+        check_lowered(random_plan(model, mesh, inputs, seed), model, inputs)
+
+
+@pytest.mark.distributed(2)
+def test_out_keeps_the_strides_of_its_destination(mesh):
+    def write(m, x):
+        y = x * 1
+        flat, turned = y.view(36), y.transpose(0, 2).clone()
+        source = x.transpose(0, 2).contiguous()
+        torch.add(source, 1, out=y.transpose(0, 2))
+        torch.add(source, 2, out=turned)
+        return (flat[:6] + turned.as_strided([6], [1])) * m.scale
+
+    model, inputs = program(write), (torch.randn(2, 3, 6),)
+    check_lowered(random_plan(model, mesh, inputs, 0), model, inputs)
+
+
 @pytest.mark.distributed(2)
 def test_a_write_through_windows_that_overlap_is_refused(mesh):
     model = program(lambda m, x: (x * m.scale).unfold(2, 3, 2).zero_())

@@ -198,6 +198,9 @@ class Program:
             for spec in strategy.output_specs
         ]
         tree = operation.call.result_tree if operation.call else operation.results[0]
+        if operation.op is torch.ops.aten.view.default:
+            # Overlapping windows that have moved lie otherwise than the whole's, and need a copy.
+            return lambda shards: (shards[0].reshape(geometries[0][0]),)
         if isinstance(tree, Spec) and operation.is_view:
             return lambda shards: (call(shards),)
         if isinstance(tree, Spec):
