@@ -20,6 +20,9 @@ _HIDDEN_WRITES = dict.fromkeys(
 )
 _HIDDEN_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
+# Views that are given their new shape.
+SHAPED_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
 # Decomposed although torch's core set keeps them whole.
 _ALSO_DECOMPOSED = """
     _batch_norm_no_update _batch_norm_with_update _native_batch_norm_legit

@@ -116,8 +116,10 @@ def test_a_write_through_windows_that_tile_the_tensor(mesh, window):
 
 
 @pytest.mark.distributed(3)
-def test_a_view_merges_dims_of_overlapping_windows_that_moved(mesh):
-    model = program(lambda m, x: (x[0] * m.scale).unfold(0, 2, 1).view(12, 2) * 2)
+@pytest.mark.parametrize("name", ["view", "_unsafe_view"])
+def test_a_view_merges_dims_of_overlapping_windows_that_moved(mesh, name):
+    view = getattr(torch.ops.aten, name)
+    model = program(lambda m, x: view((x[0] * m.scale).unfold(0, 2, 1), [12, 2]) * 2)
     inputs = (torch.randn(2, 3, 6),)
     for seed in range(12):
         check_lowered(random_plan(model, mesh, inputs, seed), model, inputs)

@@ -23,6 +23,7 @@ from tshard.core import mirrors
 from tshard.core.tensor import ShardedTensor
 from tshard.core.value import Flip, Value, settled
 from tshard.propagation.call import leaves, map_leaves
+from tshard.propagation.schemas import SHAPED_VIEWS
 from tshard.propagation.spec import Spec
 from tshard.transfer import sizes
 
@@ -104,9 +105,7 @@ def _steps(view: Traced, base: Traced) -> Steps:
 
     def arguments(step: ViewOp) -> tuple[object, ...]:
         unknown = [n for n in leaves(step.args, SymInt) if portable(n) is None]
-        is_inferred = (
-            step.op.__name__ in ("view.default", "_unsafe_view.default") and view.spec.numel
-        )
+        is_inferred = step.op in SHAPED_VIEWS and view.spec.numel
         if is_inferred and len(unknown) == 1 and -1 not in sizes.hints(step.args[0]):
             return tuple(map_leaves(lambda n: portable(n) or -1, step.args, SymInt))
         return tuple(map_leaves(lambda n: portable(n) or sizes.fixed(n), step.args, SymInt))

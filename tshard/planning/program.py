@@ -19,6 +19,7 @@ from tshard.propagation.graph.graph import Graph, Node, Output, Role
 from tshard.propagation.graph.memory import HANDED_OUT, spare_values
 from tshard.propagation.policy import shortlist
 from tshard.propagation.propagate import Selection
+from tshard.propagation.schemas import SHAPED_VIEWS
 from tshard.propagation.spec import Spec
 from tshard.propagation.strategies import OpStrategy, Strategy
 from tshard.transfer import transfer_of
@@ -198,7 +199,7 @@ class Program:
             for spec in strategy.output_specs
         ]
         tree = operation.call.result_tree if operation.call else operation.results[0]
-        if operation.op is torch.ops.aten.view.default:
+        if operation.op in SHAPED_VIEWS:
             # Overlapping windows that have moved lie otherwise than the whole's, and need a copy.
             return lambda shards: (shards[0].reshape(geometries[0][0]),)
         if isinstance(tree, Spec) and operation.is_view:
