@@ -24,6 +24,7 @@ from transformers import StaticCache
 import tshard
 
 RANKS, PROMPT, WARM_UPS, ROUNDS = 8, 16, 3, 20
+MODES = "eager", "captured", "compiled"
 SIZE = llamas.Size(4096, 14336, 2, 32, 8, 128256, batch=1, length=4096)
 
 
@@ -94,22 +95,23 @@ def write(stem, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("reports/one_rank"), help="a stem")
-    stem = parser.parse_args().out
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU; bench/overhead.py measures host time without one")
     warnings.filterwarnings("ignore", "`past_key_values`")  # Its new name is not in all 5.x.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
     mesh, rows = tshard.init_device_mesh("cuda", (RANKS,)), []
     model = llamas.build(SIZE, "cuda", torch.bfloat16)
-    modes, names = ("eager", "captured", "compiled"), ("by hand", "tshard", "DTensor")
-    for mode, task, name in itertools.product(modes, (decoding, training), names):
+    names = "by hand", "tshard", "DTensor"
+    for mode, task, name in itertools.product(options.modes, (decoding, training), names):
         try:
             ms = measure(model, mesh, mode, task, name)
         except Exception:  # The other figures are still worth having.
             ms = None
             traceback.print_exc()
         rows.append({"task": task.__name__, "mode": mode, "by": name, "ms": ms})
-        table = write(stem, rows)
+        table = write(options.out, rows)
     print(table)
     return any(row["ms"] is None for row in rows)
 
