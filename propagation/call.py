@@ -14,6 +14,7 @@ from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec
 
 _META = torch.device("meta")
+_NESTS = list, tuple, dict
 
 
 class InvalidCall(RuntimeError):
@@ -24,9 +25,12 @@ def leaves(tree: Any, kind: Any) -> Iterator[Any]:
     """The instances of `kind` in nested lists, tuples and dicts, in order."""
     if isinstance(tree, kind):
         yield tree
-    elif isinstance(tree, (list, tuple, dict)):
+    elif isinstance(tree, _NESTS):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item, kind)
+            if isinstance(item, kind):
+                yield item
+            elif isinstance(item, _NESTS):
+                yield from leaves(item, kind)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:

@@ -33,7 +33,7 @@ def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> Any:
     fits = left.ndim == right.ndim == ndim and left.dtype == right.dtype
     if not fits or (*left.shape[:-2], left.shape[-1]) != right.shape[:-1]:
         return op(left, right)
-    return left.new_empty((*left.shape[:-1], right.shape[-1]))
+    return torch.empty((*left.shape[:-1], right.shape[-1]), dtype=left.dtype, device=left.device)
 
 
 def _cpu_attention(query: Tensor, *args: Any, **kwargs: Any) -> Any:

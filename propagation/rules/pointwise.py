@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 
@@ -30,6 +31,7 @@ RANDOM_FILLS = """
 _NOT_POINTWISE = ("equal", "rrelu_with_noise")
 
 
+@cache
 def is_pointwise(op: Op) -> bool:
     name = schema_of(op).name
     if name in by_name:
@@ -107,6 +109,7 @@ def new(call: Call) -> Rule:
     return Rule([dims], [dims], unread=[0], linear=[Linear((0,), ADDITIVE)] * keeps_sums)
 
 
+@cache
 def is_random_fill(op: Op) -> bool:
     """Whether the op draws a number per element, from a distribution that no tensor describes."""
     schema = schema_of(op)

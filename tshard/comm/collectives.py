@@ -176,17 +176,17 @@ class Channel(NamedTuple):
             return DONE
         if sent.dtype not in _WIRE_DTYPES:
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
-        is_gloo = sent.is_cpu and not self.mesh.is_fake
-        if is_gloo:
-            received, sent = received.detach(), sent.detach()
         sums_aside = self.overlaps and self.steps and self.steps[0].reduced_axes
         group = self.mesh.second_group(self.axes) if sums_aside else self.mesh.group(self.axes)
-        with c10d.without_the_gil():
+        if sent.is_cpu and not self.mesh.is_fake:
+            received, sent = received.detach(), sent.detach()
+            with c10d.without_the_gil():
+                work = start(group, self.overlaps, received, sent, *args)
+            work = None if work is None else _GlooWork(work, received, sent)
+        else:
             work = start(group, self.overlaps, received, sent, *args)
         if work is None:
             return DONE
-        if is_gloo:
-            work = _GlooWork(work, received, sent)
         if self.overlaps:
             return work
         work.wait()
@@ -198,6 +198,7 @@ class Channel(NamedTuple):
             observer(sent)
 
 
-def _on_wire(counts: Counts, dtype: torch.dtype) -> list[list[int]]:
-    size = 1 if dtype in _WIRE_DTYPES else dtype.itemsize
-    return [[count * size for count in side] for side in counts]
+def _on_wire(counts: Counts, dtype: torch.dtype) -> Sequence[Sequence[int]]:
+    if dtype in _WIRE_DTYPES:
+        return counts
+    return [[count * dtype.itemsize for count in side] for side in counts]

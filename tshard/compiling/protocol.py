@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from tshard._torch import dynamo
-from tshard.comm.mesh import mesh_in
+from tshard.comm.mesh import Mesh, mesh_in
 from tshard.compiling import outputs
 from tshard.compiling.inputs import Input
 from tshard.compiling.joining import name_of, named_meshes, prepared
@@ -30,9 +30,9 @@ from tshard.transfer import sizes
 
 _INNER = ["_shard"]
 # A tensor that a graph returns twice must come out as one object.
-_returned: WeakValueDictionary[object, ShardedTensor] = WeakValueDictionary()
+_returned: dict[object, weakref.ref[ShardedTensor]] = {}
 # Joining its siblings settles a pending output, which then no longer holds the graph's shard.
-_joined_shards: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+_joined_shards: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,10 @@ class Signature:
     ids: tuple[int, int] | None = field(default=None, compare=False, repr=False)
     steps: outputs.Steps | None = field(default=None, compare=False, repr=False)
     sibling: outputs.Sibling | None = field(default=None, compare=False, repr=False)
+
+    def spec(self, mesh: Mesh, shape: Sequence[int], strides: Sequence[int]) -> Spec:
+        kind = self.placements, self.dtype, strides, self.is_parameter, (), self.sum_dtype
+        return Spec(mesh, shape, *kind)
 
 
 @lru_cache(maxsize=4096)
@@ -89,19 +93,15 @@ def unflatten(
     inner: dict[str, Tensor], known: Signature, shape: Sequence[int], strides: Sequence[int]
 ) -> ShardedTensor:
     shard, mesh = inner["_shard"], named_meshes[known.mesh]
-
-    def spec_for(shape: Sequence[int], strides: Sequence[int]) -> Spec:
-        kind = known.placements, known.dtype, strides, known.is_parameter
-        return Spec(mesh, shape, *kind, sum_dtype=known.sum_dtype)
-
     if dynamo.is_traced(shard):
         prepared(mesh)
         dynamo.keep_across_graph_breaks(Placement)
         dynamo.allow_in_loops(ShardedTensor)
-        spec = spec_for(sizes.hints(shape), sizes.hints(strides))
+        spec = known.spec(mesh, sizes.hints(shape), sizes.hints(strides))
         shape, strides = (tuple(map(dynamo.track, each)) for each in (shape, strides))
         return wrap(_traced_input(spec, shard, known, shape, strides))
-    spec, twin = spec_for(shape, strides), _returned.get(known.ids)
+    spec, earlier = known.spec(mesh, shape, strides), _returned.get(known.ids)
+    twin = earlier() if earlier else None
     if twin is not None and twin.is_leaf:
         is_unchanged = twin._value.local is shard and twin._value.spec is spec
         if is_unchanged or _joined_shards.get(known.ids) is shard:
@@ -115,7 +115,7 @@ def unflatten(
     if known.steps is not None:
         outputs.offer_replay(tensor, known.steps)
     if known.ids is not None:
-        _returned[known.ids] = tensor
+        _returned[known.ids] = weakref.ref(tensor)
     return tensor
 
 

@@ -101,6 +101,7 @@ _evicting = threading.Lock()
 registry.on_change.extend([plans.clear, _infos.clear])
 
 _NUMBERS = {int, float, bool, complex}
+_PLAIN = {*_NUMBERS, Tensor, list, tuple, type(None)}  # They skip a slow `isinstance`.
 _NO_KWARGS: Kwargs = {}
 _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
 _SEVERAL_WRITES = Form.LIST_IN_PLACE, Form.SEVERAL_WRITES
@@ -185,7 +186,7 @@ def _scan(
     local_items = []
     for item in items:
         kind = type(item)
-        if kind is ShardedTensor or (kind not in _NUMBERS and isinstance(item, ShardedTensor)):
+        if kind is ShardedTensor or (kind not in _PLAIN and isinstance(item, ShardedTensor)):
             value = item._value
             if value.fragile:
                 if value.deferred is not None and may_defer:
@@ -204,7 +205,7 @@ def _scan(
         elif kind is list or kind is tuple:
             key.append((len(item),))
             item = _scan(item, key, ignores_numbers)
-        elif isinstance(item, Tensor):
+        elif item is not None and isinstance(item, Tensor):
             if item.requires_grad:
                 gradients.watch_plain(item)
             key.append((kind, item.shape, item.stride(), item.dtype) if _is_strided(item) else kind)

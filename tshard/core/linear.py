@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from tshard.propagation.spec import Spec
 aten = torch.ops.aten
 _VIEW, _T, _MM = aten.view.default, aten.t.default, aten.mm.default
 _linear = torch.nn.functional.linear
+_spec, _shard, _requires_grad = map(attrgetter, ("spec", "local", "requires_grad"))
 
 
 class _Result(NamedTuple):
@@ -96,12 +98,12 @@ def linear(usual: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any = 
     if not is_ours or shortcuts.are_off() or subclass.changes_products():
         return usual(x, weight, bias)
     tensors: Any = (x, weight) if bias is None else (x, weight, bias)
-    values = [value_of(tensor) for tensor in tensors]
-    result = _plan_forward(*[value.spec for value in values])
+    values = [*map(value_of, tensors)]
+    result = _plan_forward(*map(_spec, values))
     if result is None:
         return usual(x, weight, bias)
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return result.holding(_linear(*[value.local for value in values]))
+    if not (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
+        return result.holding(_linear(*map(_shard, values)))
     if autograd.has_saved_tensor_hooks():  # A recomputation must save just what forward did.
         return usual(x, weight, bias)
     found: Tensor = _Linear.apply((result, values), *tensors)
@@ -114,11 +116,11 @@ class _Linear(Function):
         result, values = planned
         x, weight = tensors[:2]
         ctx.save_for_backward(
-            *(t if o.requires_grad else None for t, o in [(x, weight), (weight, x)])
+            x if weight.requires_grad else None, weight if x.requires_grad else None
         )
         ctx.specs = values[0].spec, values[1].spec
         ctx.set_materialize_grads(False)
-        return result.holding(_linear(*[value.local for value in values]))
+        return result.holding(_linear(*map(_shard, values)))
 
     @staticmethod
     def backward(ctx: Context, gradient: Any) -> tuple[Tensor | None, ...]:

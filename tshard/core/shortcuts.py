@@ -22,7 +22,7 @@ from tshard.propagation.schemas import Op, schema_of
 
 aten = torch.ops.aten
 
-# Autocast leaves all of these alone. Each takes as many positional arguments as its schema.
+# Each takes as many positional arguments as its schema. Autocast leaves all but `pow` alone.
 _METHODS = {
     aten.add.Tensor: "add __add__",
     aten.add_.Tensor: "add_ __iadd__",
@@ -33,6 +33,7 @@ _METHODS = {
     aten.mul.Tensor: "mul __mul__",
     aten.mul_.Tensor: "mul_ __imul__",
     aten.neg.default: "neg __neg__",
+    aten.pow.Tensor_Scalar: "pow",
     aten.sqrt.default: "sqrt",
     aten.sub.Tensor: "sub __sub__",
 }
@@ -54,7 +55,7 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
         for name in schema.arguments
         if name not in options
     ]  # fmt: skip
-    count, writes = len(kinds), bool(schema.written)
+    count, writes, may_be_cast = len(kinds), bool(schema.written), schema.name == "pow"
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -67,6 +68,8 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
         for name, item in kwargs.items():
             if name not in options or type(item) not in (int, float):
                 return usual(*args, **kwargs)
+        if may_be_cast and subclass.changes_products():
+            return usual(*args, **kwargs)
         if not writes:
             return run(op, args, kwargs, None, True)
         if args[0].is_inference():  # Torch has rules of its own for these.
@@ -74,8 +77,21 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
         subclass.increment_version(args[:1])
         return run(op, args, kwargs, None, True)
 
-    # All shortcuts share this code object, and Dynamo would reuse the first one's graph for them.
-    dynamo.never_compile_alone(method)
+    return method
+
+
+def _along_one_dim(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(usual)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        keeps = kwargs.get("keepdim", False)
+        is_simple = len(args) == 2 and len(kwargs) == ("keepdim" in kwargs) and type(keeps) is bool
+        if not is_simple or type(args[0]) is not ShardedTensor or type(args[1]) is not int:
+            return usual(*args, **kwargs)
+        records = args[0].requires_grad and torch.is_grad_enabled()
+        if records or are_off() or subclass.changes_products():
+            return usual(*args, **kwargs)
+        return run(op, (args[0], [args[1]], keeps), {})
+
     return method
 
 
@@ -84,3 +100,8 @@ METHODS = {
     for op, names in _METHODS.items()
     for name in names.split()
 }
+METHODS["mean"] = _along_one_dim(aten.mean.dim, Tensor.mean)
+METHODS["sum"] = _along_one_dim(aten.sum.dim_IntList, Tensor.sum)
+# Shortcuts share their code objects, and Dynamo would reuse the first one's graph for the others.
+for _method in METHODS.values():
+    dynamo.never_compile_alone(_method)

@@ -85,14 +85,15 @@ on_traced: list[Callable[[ShardedTensor], None]] = []
 
 
 def wrap(value: Value) -> ShardedTensor:
-    spec = value.spec
-    shape, strides = (value.shape, value.strides) if value.is_traced else (spec.shape, spec.strides)
+    spec, is_traced = value.spec, value.is_traced
+    whole = value if is_traced else spec
+    offset = value.offset if is_traced else value.offset or None  # Torch parses None faster.
     tensor: ShardedTensor = subclass.make_wrapper(
-        ShardedTensor, shape, strides, value.offset, None, spec.dtype, torch.strided,
+        ShardedTensor, whole.shape, whole.strides, offset, None, spec.dtype, torch.strided,
         value.local.device,
     )  # fmt: skip
     tensor._value = value
-    if value.is_traced:
+    if is_traced:
         for dress in on_traced:
             dress(tensor)
     elif captures.state.current is not None:
