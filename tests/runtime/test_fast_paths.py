@@ -123,3 +123,29 @@ def test_linear_notices_a_write_and_computes_only_the_gradients_that_are_asked_f
         weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+METHOD_CALLS = [
+    *("x.pow(2)", "x.abs().pow(0.5)", "x.pow(x.abs().round())", "x.long().pow(2)"),
+    *("x.sum(1)", "x.sum(-2, keepdim=True)", "x.sum(0, True)", "x.sum(1, dtype=torch.float64)"),
+    *("x.mean(0)", "x.mean(1, keepdim=True)", "x.mean(dim=1)", "(x > 0).sum(0)", "x.sum().sum(0)"),
+]
+
+
+@pytest.mark.distributed(3)
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_powers_and_reductions_as_methods(mesh, autocasts):
+    plain = data(mesh, 4, 5, dtype=torch.bfloat16)
+
+    def program(call, layout):
+        tensors = place(plain, mesh, layout), plain
+        with torch.autocast(mesh.device_type, torch.bfloat16, autocasts):
+            found, expected = (eval(call, {"x": x, "torch": torch}) for x in tensors)
+        placements = found.placements
+        assert_same(found, expected, call, atol=0.02, rtol=0.02)
+        return placements
+
+    for call, placement in itertools.product(METHOD_CALLS, [R, Shard(0), Shard(1)]):
+        with_and_without(lambda call=call, placement=placement: program(call, [placement]))
+    with pytest.raises(IndexError):
+        place(plain, mesh, [Shard(0)]).mean(2)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import cmath
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class Form(Enum):
     """All but the last two move nothing, so `run` carries them out itself."""
 
     FRESH = auto()  # One new result.
+    SEVERAL = auto()  # A list or tuple of new results.
     VIEW = auto()
     WHOLE = auto()  # Replicated operands, and whatever new results the op gives.
     IN_PLACE = auto()
@@ -53,6 +55,7 @@ class CachedExecution(Execution):
     spec: Spec  # Of the first result, as are the `strides` of its shard and its `shift`.
     strides: tuple[int, ...]
     shift: int
+    all_strides: list[tuple[int, ...]]  # Of each result's shard.
     _last: tuple[object, Spec] | None = None  # The geometry and spec of a whole result.
 
     def __init__(self, plan: OpPlan, reads_deferred: bool) -> None:
@@ -77,6 +80,20 @@ class CachedExecution(Execution):
                     self.form = Form.VIEW
             elif not self.spec.dtype.is_complex:  # Else it might be lazily conjugated.
                 self.form = Form.FRESH
+        elif _gives_only_new_reals(call):
+            self.form = Form.SEVERAL
+            self.all_strides = [spec.local_strides(here) for spec in self.outputs]
+
+    def wrap_several(self, shards: Sequence[Any]) -> Any:
+        results: list[Tensor | None] = []
+        for local, spec, strides in zip(shards, self.outputs, self.all_strides, strict=True):
+            if local is None:
+                results.append(None)
+            elif spec.shard_axes and local.stride() == strides and local.dtype is spec.shard_dtype:
+                results.append(wrap(Value(spec, local)))
+            else:
+                results.append(wrap(self.result(local, len(results))))
+        return results if isinstance(self.call.result_tree, list) else tuple(results)
 
     def wrap_like_last(self, whole: Any) -> Any:
         """Few ops give results of changing shapes, so the last one's spec nearly always fits."""
@@ -87,6 +104,14 @@ class CachedExecution(Execution):
         if is_simple and self.call.op.namespace == "aten":  # Whose results keep their type.
             self._last = (whole.shape, whole.stride(), whole.dtype), result._value.spec
         return result
+
+
+def _gives_only_new_reals(call: Call) -> bool:
+    tree = call.result_tree
+    is_new = not (call.schema.is_view or any(call.schema.returned))
+    if not (is_new and isinstance(tree, (list, tuple)) and tree):
+        return False
+    return all(isinstance(spec, Spec) and not spec.dtype.is_complex for spec in tree)
 
 
 class _OpInfo(NamedTuple):
@@ -104,7 +129,7 @@ _NUMBERS = {int, float, bool, complex}
 _PLAIN = {*_NUMBERS, Tensor, list, tuple, type(None)}  # They skip a slow `isinstance`.
 _NO_KWARGS: Kwargs = {}
 _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
-_SEVERAL_WRITES = Form.LIST_IN_PLACE, Form.SEVERAL_WRITES
+_SEVERAL, _SEVERAL_WRITES = Form.SEVERAL, (Form.LIST_IN_PLACE, Form.SEVERAL_WRITES)
 _captures, _default_dtype = captures.state, torch.get_default_dtype
 
 
@@ -168,6 +193,8 @@ def run(
         if isinstance(args[0], ShardedTensor):
             mirrors.note_writes((args[0]._value,))
         return args[0]
+    if form is _SEVERAL:
+        return execution.wrap_several(execution.function(*shards, **local_kwargs))
     if form in _SEVERAL_WRITES and writes_twice(op, args):
         return run_in_parts(op, args, kwargs, one_by_one=True)
     if form is Form.LIST_IN_PLACE:
@@ -204,7 +231,7 @@ def _scan(
                 key.append((kind, not item))
         elif kind is list or kind is tuple:
             key.append((len(item),))
-            item = _scan(item, key, ignores_numbers)
+            item = (_scan_long if len(item) > 8 else _scan)(item, key, ignores_numbers)
         elif item is not None and isinstance(item, Tensor):
             if item.requires_grad:
                 gradients.watch_plain(item)
@@ -213,6 +240,20 @@ def _scan(
             key.append(kind if kind is torch.Generator else item)
         local_items.append(item)
     return local_items
+
+
+def _scan_long(items: Sequence[Any], key: list[object], ignores_numbers: bool) -> list[Any]:
+    """As `_scan`, with no Python loop over an optimizer's lists."""
+    kinds = {*map(type, items)}
+    if kinds == {ShardedTensor}:
+        values = [*map(attrgetter("_value"), items)]
+        if not any(map(attrgetter("fragile"), values)):
+            key += map(attrgetter("spec"), values)
+            return [*map(attrgetter("local"), values)]
+    elif kinds == {float} and ignores_numbers and all(items) and cmath.isfinite(sum(items)):
+        key += [float] * len(items)
+        return [*items]
+    return _scan(items, key, ignores_numbers)
 
 
 def _plan(op: Op, args: Args, kwargs: Kwargs, mesh: Mesh, wanted: Spec | None) -> OpPlan:

@@ -117,6 +117,9 @@ class Value:
 
         With `borrow` a result may be a view of its source. With `donate` it may overwrite it.
         """
+        if len(values) == 1:
+            transfer = transfer_of((values[0].sent_spec(), targets[0]))
+            return transfer([values[0].local], cause, borrow, donate)
         transfer = transfer_of(*zip([value.sent_spec() for value in values], targets, strict=True))
         return transfer([value.local for value in values], cause, borrow, donate)
 
