@@ -49,8 +49,17 @@ def pending_view_returned_twice(compile, x):
     return total
 
 
+def write_to_a_transposed_sum(compile, x):
+    def function(x):
+        product = x @ x.t()
+        product.t().masked_fill_(product.t() > 0, 2)
+        return product
+
+    return compile(function)(x)
+
+
 PROGRAMS = [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
-PROGRAMS += [windows_before_a_write, pending_view_returned_twice]
+PROGRAMS += [windows_before_a_write, pending_view_returned_twice, write_to_a_transposed_sum]
 
 
 @pytest.mark.distributed(2)

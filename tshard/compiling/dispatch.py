@@ -26,7 +26,7 @@ from tshard.local.site import Deferred, Function
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.rules.pointwise import is_pointwise
 from tshard.propagation.schemas import Op, composite_kernel, schema_of
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, stride_order
 from tshard.transfer import sizes
 from tshard.transfer.sizes import SYMBOLS, Untraceable
 
@@ -144,7 +144,19 @@ class TracedExecution(Execution):
 
     def apply(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         with registered_kernels():
-            return function(*args, **kwargs)
+            if not self._writes_to_permuted:
+                return function(*args, **kwargs)
+            # Torch would make it `masked_fill`, say, whose result has other strides than the shard.
+            # It then fails to undo the `view` by which a shard comes out of a collective's buffer.
+            scratch = args[0].clone()
+            function(scratch, *args[1:], **kwargs)
+            return args[0].copy_(scratch)
+
+    @property
+    def _writes_to_permuted(self) -> bool:
+        schema, order = self.call.schema, stride_order(self.call.operands[0].strides)
+        is_in_place = self.call.written == (0,) and schema.returned == schema.arguments[:1]
+        return is_in_place and schema.name != "copy" and list(order) != sorted(order)
 
     def result(self, shard: Tensor | Deferred, index: int) -> Value:
         built = shard() if isinstance(shard, Deferred) else shard
