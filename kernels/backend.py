@@ -159,15 +159,18 @@ def _kernel(name: str) -> Any:
     return getattr(importlib.import_module(f"tshard.kernels.triton_{module}"), function)
 
 
-def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
-    """Run the kernel "file.function" of kernels/triton_<file>.py on the device of `first`."""
+def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any) -> Any:
+    """Run the kernel "file.function" of kernels/triton_<file>.py on the device of `first`.
+
+    Returns the binary, if one ran on the current GPU.
+    """
     if programs == 0:
-        return
+        return None
     kernel = _kernel(name)
     if interceptors:
         interceptors[-1](kernel, (first, *args), constants)
     elif first.is_cuda and first.get_device() == torch.cuda.current_device():
-        kernel[(programs,)](first, *args, **constants)
+        return kernel[(programs,)](first, *args, **constants)
     elif first.is_cuda:
         with torch.cuda.device(first.device):
             kernel[(programs,)](first, *args, **constants)
@@ -176,6 +179,27 @@ def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any
 
         with numpy.errstate(all="ignore"):  # The interpreter would warn of each inf and NaN.
             kernel[(programs,)](first, *args, **constants)
+    return None
+
+
+class Launcher:
+    """As `launch`, for one grid. Triton's choice of a binary, half of its time, is made once."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._ready: dict[object, tuple[Callable[..., None], list[object]]] = {}
+
+    def __call__(
+        self, variant: object, programs: int, first: Tensor, *args: Any, **constants: Any
+    ) -> None:
+        """Calls of one `variant` need the same constants, dtypes and 16-byte alignments."""
+        device = first.get_device()
+        ready = self._ready.get((variant, device))
+        if ready and not interceptors and device == torch.cuda.current_device():
+            ready[0](first, *args, *ready[1])
+        elif (binary := launch(self._name, programs, first, *args, **constants)) is not None:
+            rest = [constants[name] for name in _kernel(self._name).arg_names[1 + len(args) :]]
+            self._ready[variant, device] = binary[programs, 1, 1], rest
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -87,11 +87,17 @@ class _Move:
             self._addresses = {at: t for at, t in self._addresses.items() if at[1] == pointers}
             addresses = tables.on_device(self._addresses, pointers, lambda: pointers, target.device)
         tiles, dims, huge = self._geometry
-        backend.launch(
-            "move.move", tiles, source, target, table, addresses, len(self.boxes), len(sources),
+        alignments = source.data_ptr() % 16, target.data_ptr() % 16
+        self._launcher(
+            (source.dtype, target.dtype, addresses is None, *alignments),
+            tiles, source, target, table, addresses, len(self.boxes), len(sources),
             scale, self.p, KIND=self.kind, PARTS=len(self.boxes[0].parts), DIMS=dims, HUGE=huge,
             TILE=self._tile, VECTOR=vector, num_warps=8,
         )  # fmt: skip
+
+    @cached_property
+    def _launcher(self) -> backend.Launcher:
+        return backend.Launcher("move.move")
 
     @cached_property
     def _geometry(self) -> tuple[int, int, bool]:

@@ -98,6 +98,15 @@ def test_uneven_pack_with_padding_is_one_launch(device, columns):
     assert [(n.name, *n[2:]) for n in launches] == [("copy", x.nbytes, packed.nbytes)]
 
 
+def test_one_move_serves_every_dtype_and_alignment(device):
+    move = Copy([Box((3, 16), 0, (32, 1), 0, (16, 1))])
+    for dtype, shift, scale in [*itertools.product(FLOATS, [0, 1], [1.0, 2.0])] * 2:
+        source = torch.randn(97).to(device, dtype)[shift : shift + 96]
+        target = torch.empty(48 + shift, device=device)[shift:]
+        move([source], [target], scale)
+        assert torch.equal(target, source.view(3, 32)[:, :16].float().flatten() * scale)
+
+
 def test_casts_round_as_torch_does(device):
     bits = torch.arange(2**16, dtype=torch.int32) << 16
     x = torch.cat([bits[::7] | 0x8000, bits[::11] | 0x8001, bits[::5]]).view(torch.float32)
