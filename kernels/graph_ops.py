@@ -6,6 +6,7 @@ traced, which lets the compiler fuse it.
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[
 
 def _register(kernel: Callable[..., Any], signature: str) -> Callable[..., Any]:
     """On fake tensors the kernel's twin runs, and so gives the shapes of the results."""
-    function = kernel.__wrapped__  # type: ignore[attr-defined]
+    function = inspect.unwrap(kernel)
     names = [part.split()[-1] for part in signature.split(") ->")[0].split(",")]
 
     def run(*args: Any) -> Any:

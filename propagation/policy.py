@@ -167,9 +167,9 @@ def _estimate(
             continue
         if isinstance(old, Partial):
             volume += spec.largest_shard_bytes * (1 if isinstance(new, Shard) else 2)
-        elif isinstance(new, Shard):
+        elif isinstance(old, Shard) and isinstance(new, Shard):
             realigns = old.is_shard(new.dim) and spec.shape[new.dim] % (new.unit * ranks) == 0
-            if not (realigns and old.groups == new.groups):  # type: ignore[attr-defined]
+            if not (realigns and old.groups == new.groups):
                 volume += spec.largest_shard_bytes
         else:
             volume += spec.largest_shard_bytes * ranks

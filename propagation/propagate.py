@@ -13,7 +13,7 @@ from tshard.propagation.precision import with_sum_dtype
 from tshard.propagation.registry import parts_of
 from tshard.propagation.rule import Part, Rule
 from tshard.propagation.schemas import Op
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, shard_on
 from tshard.propagation.strategies import OpStrategy, Strategy, StrategyType, TupleStrategy
 from tshard.propagation.transfers import joint_cost
 
@@ -76,8 +76,8 @@ def enumerate_part(
 
 def whole_part(call: Call) -> Part:
     """The rule that every op has: shard nothing."""
-    dims = ([[""] * spec.ndim for spec in specs] for specs in (call.operands, call.results))
-    rule = Rule(*dims)  # type: ignore[arg-type]
+    inputs, outputs = ([[""] * s.ndim for s in specs] for specs in (call.operands, call.results))
+    rule = Rule(inputs, outputs)
     return Part(rule, tuple(range(len(call.operands))), tuple(range(len(call.results))))
 
 
@@ -130,7 +130,7 @@ def _noting_merges(source: Spec, result: Spec) -> Spec:
     merged = [
         axis
         for axis in result.axes_of(0)
-        if result.placements[axis].groups == 1  # type: ignore[attr-defined]
+        if shard_on(result, axis).groups == 1
         and not source.placements[axis].is_shard(0)
         and source.ndim > result.ndim
     ]

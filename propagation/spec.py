@@ -139,7 +139,7 @@ class Spec:
         if self.is_even:
             return self.largest_shard
         shape = list(self.shape)
-        for dim in {self.placements[axis].dim for axis in self.shard_axes}:  # type: ignore[attr-defined]
+        for dim in {shard_on(self, axis).dim for axis in self.shard_axes}:
             shape[dim] = math.prod([length for _, _, length in self.spans(dim, coordinate)])
         return tuple(shape)
 
@@ -154,6 +154,20 @@ class Spec:
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)} {describe(self.placements)}"
+
+
+def shard_on(spec: Spec, axis: int) -> Shard:
+    """The placement of one of the spec's `shard_axes`."""
+    placement = spec.placements[axis]
+    assert isinstance(placement, Shard)
+    return placement
+
+
+def partial_on(spec: Spec, axis: int) -> Partial:
+    """The placement of one of the spec's `partial_axes`."""
+    placement = spec.placements[axis]
+    assert isinstance(placement, Partial)
+    return placement
 
 
 @lru_cache(maxsize=4096)

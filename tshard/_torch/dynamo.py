@@ -125,7 +125,8 @@ def functional_collective(name: str, *args: Any) -> Tensor:
             n for n in reversed(tracer.graph.nodes) if n.target is getattr(library, name).default
         )
         node.args = (*node.args[:-1], _Unmerged(node.args[-1]))
-    return library.wait_tensor.default(started)  # type: ignore[no-any-return]
+    result: Tensor = library.wait_tensor.default(started)
+    return result
 
 
 def keep_collectives_in_forward() -> None:
@@ -151,7 +152,7 @@ def keep_collectives_in_forward() -> None:
 
 def run_while_tracing(function: _F) -> _F:
     """As `torch.compiler.assume_constant_result`."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    vars(function).update(_dynamo_marked_constant=True)
     return function
 
 
@@ -173,8 +174,8 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 def keep_from_dynamo(function: Callable[..., Any]) -> None:
     """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
     never_compile_alone(function)
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    function._torchdynamo_disable_msg = "tshard runs this only outside graphs"  # type: ignore[attr-defined]
+    reason = "tshard runs this only outside graphs"
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
 def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequence[str]) -> None:

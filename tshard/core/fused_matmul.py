@@ -16,7 +16,7 @@ from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.kernels.matmul import may_fuse, scattered_matmul
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, shard_on
 from tshard.propagation.steps import Collective
 from tshard.transfer.eager import Exchange, transfer_of
 
@@ -52,11 +52,11 @@ def _fused_exchange(a: Tensor, b: Tensor, bias: Tensor | None, placements: Any) 
         return None
     if torch.is_autocast_enabled(mesh.device_type) or not _is_plain_bias(bias, right):
         return None
-    layout = [_product_placement(left, right, axis) for axis in mesh.axes]
-    if None in layout or layout.count(SUM) != 1:
+    layout = [found for axis in mesh.axes if (found := _product_placement(left, right, axis))]
+    if len(layout) < mesh.ndim or layout.count(SUM) != 1:
         return None
     shape, axis = (*left.shape[:-1], right.shape[1]), layout.index(SUM)
-    source = Spec(mesh, shape, layout, left.dtype)  # type: ignore[arg-type]
+    source = Spec(mesh, shape, layout, left.dtype)
     target = make_spec("matmul", mesh, shape, as_placements(placements, mesh), left.dtype)
     cut = target.placements[axis]
     if not isinstance(cut, Shard) or cut is not Shard(cut.dim) or source.axes_of(cut.dim):
@@ -100,7 +100,7 @@ class _ScatteredProduct(Function):
             value_of(a).local,
             value_of(b).local,
             None if mesh.position((axis,)) else bias,  # It counts once.
-            step.target.placements[axis].dim,  # type: ignore[attr-defined]
+            shard_on(step.target, axis).dim,
             mesh.shape[axis],
         )
         ctx.whole = step.target.replicated([axis]).placements

@@ -217,9 +217,9 @@ class Program:
         places = [i for i, item in enumerate(tree) if isinstance(item, Spec)]
 
         def several(shards: list[Tensor]) -> Sequence[Tensor]:
-            results = call(shards)
+            results: Sequence[Tensor] = call(shards)
             if operation.is_view:
-                return results  # type: ignore[no-any-return]
+                return results
             # A fake kernel may promise a result that the real one omits, or misjudge its shape.
             return [
                 in_order(shard, *each) if shard is not None and shard.shape == each[0] else shard

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.core.creation import distribute_tensor
+from tshard.core.tensor import ShardedTensor
 from tshard.kernels.backend import twins
 from tshard.kernels.selfcheck import check_all
 from tshard.propagation.placements import Shard
@@ -147,7 +148,9 @@ def _try_ranks(name: str, device_type: str, size: int, advice: str) -> Finding:
 def _multiply(mesh: DeviceMesh) -> None:
     whole = torch.arange(35.0, device=mesh.device_type).view(5, 7)
     columns = distribute_tensor(whole, mesh, [Shard(0)]).redistribute(mesh, [Shard(1)])
-    torch.testing.assert_close((columns @ columns.T).full_tensor(), whole @ whole.T)  # type: ignore[attr-defined]
+    product = columns @ columns.T
+    assert isinstance(product, ShardedTensor)
+    torch.testing.assert_close(product.full_tensor(), whole @ whole.T)
 
 
 def _kernels(device: torch.device) -> Iterator[Finding]:

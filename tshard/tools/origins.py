@@ -130,4 +130,4 @@ def _name(module: nn.Module, outermost: nn.Module) -> str:
             _names[child] = name or type(child).__name__
             for parameter in child.parameters(recurse=False):
                 _owners[parameter] = _names[child]
-    return _names.setdefault(module, type(module).__name__)  # type: ignore[no-any-return]
+    return str(_names.setdefault(module, type(module).__name__))

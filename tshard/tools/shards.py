@@ -82,7 +82,7 @@ def _reduced(terms: Sequence[Tensor], kind: Partial) -> Tensor:
     wide = torch.float64 if dtype.is_floating_point else dtype
     terms = [term.to(wide) for term in terms]
     if kind.p:
-        powers = sum(term.sign() * term.abs() ** kind.p for term in terms)
-        return (torch.sign(powers) * torch.abs(powers) ** (1 / kind.p)).to(dtype)  # type: ignore[arg-type]
+        powers = functools.reduce(torch.add, [term.sign() * term.abs() ** kind.p for term in terms])
+        return (torch.sign(powers) * torch.abs(powers) ** (1 / kind.p)).to(dtype)
     total = functools.reduce(torch.mul if name == "product" else torch.add, terms)
     return (total / len(terms) if name == "avg" else total).to(dtype)

@@ -17,7 +17,7 @@ from tshard.kernels.backend import is_deterministic
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Reduce
 from tshard.propagation.regions import overlap
-from tshard.propagation.spec import Coordinate, Shape, Spec
+from tshard.propagation.spec import Coordinate, Shape, Spec, partial_on
 from tshard.propagation.steps import Collective, Step, can_sum, plan_step
 from tshard.propagation.transfers import plan_batches
 from tshard.transfer.wire import Wire, local_copy
@@ -46,9 +46,9 @@ class LocalMove:
         self.blocks = overlap(source, coordinate, target, coordinate)
         self.neutral = None
         for axis in target.partial_axes:
-            kind = target.placements[axis]
+            kind = partial_on(target, axis)
             if kind is not source.placements[axis] and coordinate[axis] and self.neutral is None:
-                self.neutral = NEUTRAL.get(kind.reduce_op)  # type: ignore[attr-defined]
+                self.neutral = NEUTRAL.get(kind.reduce_op)
         self.narrowings = None
         if len(self.blocks) == 1 and source.shard_dtype == target.shard_dtype:
             pieces, held = self.blocks[0], source.local_shape(coordinate)

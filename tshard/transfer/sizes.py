@@ -14,7 +14,7 @@ import torch
 from torch import SymInt, Tensor
 
 from tshard._torch import dynamo
-from tshard.propagation.spec import Coordinate, Shape, Spec, stride_order
+from tshard.propagation.spec import Coordinate, Shape, Spec, shard_on, stride_order
 
 Sizes = tuple[Any, ...]  # Of ints and SymInts.
 SYMBOLS = (SymInt, torch.SymFloat, torch.SymBool)
@@ -53,7 +53,7 @@ def require_equal(size: Any, other: Any, what: Any) -> None:
 
 def even_parts(spec: Spec, dim: int) -> int | None:
     """The number of equal runs that the dim is dealt out in, if that describes it at any size."""
-    if spec.shape[dim] <= 1 or any(spec.placements[a].unit > 1 for a in spec.axes_of(dim)):  # type: ignore[attr-defined]
+    if spec.shape[dim] <= 1 or any(shard_on(spec, a).unit > 1 for a in spec.axes_of(dim)):
         return None
     *outer, (size, axes) = spec.factors[dim]
     count = spec.mesh.count(axes)

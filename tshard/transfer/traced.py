@@ -19,7 +19,7 @@ from tshard.kernels import graph_ops
 from tshard.kernels.backend import is_deterministic
 from tshard.propagation.placements import SUM
 from tshard.propagation.regions import Piece, overlap
-from tshard.propagation.spec import Coordinate, Spec, stride_order
+from tshard.propagation.spec import Coordinate, Spec, partial_on, stride_order
 from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
 from tshard.transfer import sizes
@@ -170,7 +170,7 @@ def _move_locally(move: _Move) -> Held:
     if part.dtype != target.shard_dtype:
         part = part.to(target.shard_dtype)
     joining = [a for a in target.partial_axes if target.placements[a] is not source.placements[a]]
-    neutral = NEUTRAL.get(target.placements[joining[0]].reduce_op) if joining else None  # type: ignore[attr-defined]
+    neutral = NEUTRAL.get(partial_on(target, joining[0]).reduce_op) if joining else None
     if neutral is not None:
         is_first = not any(move.here[axis] for axis in joining)
         keeps = part.new_full((), is_first, dtype=torch.bool)
