@@ -159,7 +159,7 @@ def _kernel(name: str) -> Any:
     return getattr(importlib.import_module(f"tshard.kernels.triton_{module}"), function)
 
 
-def launch(name: str, programs: int, first: Tensor, *args: Any, **constants: Any) -> Any:
+def launch(name: str, programs: int, first: Tensor, *args: object, **constants: object) -> Any:
     """Run the kernel "file.function" of kernels/triton_<file>.py on the device of `first`.
 
     Returns the binary, if one ran on the current GPU.
@@ -190,7 +190,7 @@ class Launcher:
         self._ready: dict[object, tuple[Callable[..., None], list[object]]] = {}
 
     def __call__(
-        self, variant: object, programs: int, first: Tensor, *args: Any, **constants: Any
+        self, variant: object, programs: int, first: Tensor, *args: object, **constants: object
     ) -> None:
         """Calls of one `variant` need the same constants, dtypes and 16-byte alignments."""
         device = first.get_device()

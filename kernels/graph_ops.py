@@ -42,7 +42,9 @@ _SIGNATURES: dict[Callable[..., Any], str] = {
 _library = torch.library.Library("tshard", "DEF")
 
 
-def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(
+    name: str, signature: str, real: Callable[..., object], fake: Callable[..., object]
+) -> Any:
     _library.define(name + signature)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tshard::{name}", fake, lib=_library)
@@ -82,7 +84,7 @@ def _register(kernel: Callable[..., Any], signature: str) -> Callable[..., Any]:
 _ops = {kernel: _register(kernel, signature) for kernel, signature in _SIGNATURES.items()}
 
 
-def _stand_in(kernel: Callable[..., Any], first: Tensor) -> Callable[..., Any] | None:
+def _stand_in(kernel: Callable[..., object], first: Tensor) -> Callable[..., object] | None:
     choice = os.environ.get("TSHARD_KERNELS") or (first.is_cuda and backend.has_triton())
     return (
         _ops[kernel]

@@ -6,7 +6,7 @@ and the threads take turns at runs of `vector` elements: 1 for a fill, up to 8 f
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -247,7 +247,7 @@ class _Shard(NamedTuple):
         tiles, turns = backend.ceil_div(rows * row_size, _TILE), last_turn - first_turn + 1
         return _Bands(rows, row_size, tiles, first_turn, first_row, first_thread, turns)
 
-    def draw(self, stream: Stream, kind: str, run: int, *args: Any) -> None:
+    def draw(self, stream: Stream, kind: str, run: int, *args: object) -> None:
         seed = (stream.seed + 2**63) % 2**64 - 2**63  # The same bits, as an int64.
         way, vector, bands = self.way(stream.threads, run)
         tiles = backend.ceil_div(self.tensor.numel(), _TILE)

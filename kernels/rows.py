@@ -90,7 +90,7 @@ def launch(
     plan: Tiling,
     blocks: int,
     step: int,
-    *args: Any,
+    *args: object,
     **constants: Any,
 ) -> None:
     groups = backend.ceil_div(plan.column_tiles, step)
@@ -101,7 +101,7 @@ def launch(
 
 
 def map_rows(
-    name: str, tensors: Sequence[Tensor], dims: tuple[int, ...], *args: Any, **constants: Any
+    name: str, tensors: Sequence[Tensor], dims: tuple[int, ...], *args: object, **constants: object
 ) -> None:
     """Launch a program for each tile."""
     plan = tiling(tensors, dims)
@@ -113,8 +113,8 @@ def reduce_rows(
     tensors: Sequence[Tensor],
     dims: tuple[int, ...],
     planes: int,
-    *args: Any,
-    **constants: Any,
+    *args: object,
+    **constants: object,
 ) -> Tensor:
     """[groups, planes, *rows]: statistics for the caller to merge, as it merges those of ranks.
 

@@ -60,7 +60,7 @@ class _AbsentDriver:
     def get_current_stream(self, device: str) -> int:
         return 0
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> object:
         from triton.backends.compiler import GPUTarget
 
         return GPUTarget(*TARGETS[self.target])
@@ -80,7 +80,7 @@ def compile_for(target: str) -> Iterator[list[Binary]]:
 
     binaries: list[Binary] = []
 
-    def build(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    def build(kernel: Any, args: tuple[object, ...], constants: dict[str, Any]) -> None:
         compiled = kernel.warmup(*args, grid=(1,), **constants)
         assembly = compiled.asm["amdgcn" if TARGETS[target][0] == "hip" else "ptx"]
         binaries.append(Binary(compiled.name, target, compiled.hash, assembly, compiled))

@@ -21,7 +21,7 @@ class InvalidCall(RuntimeError):
     """The op's meta kernel refuses these arguments."""
 
 
-def leaves(tree: Any, kind: Any) -> Iterator[Any]:
+def leaves(tree: object, kind: Any) -> Iterator[Any]:
     """The instances of `kind` in nested lists, tuples and dicts, in order."""
     if isinstance(tree, kind):
         yield tree
@@ -33,7 +33,7 @@ def leaves(tree: Any, kind: Any) -> Iterator[Any]:
                 yield from leaves(item, kind)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], tree: object, kind: Any) -> Any:
     """A copy of the nest in which each instance of `kind` has gone through `function`."""
     if isinstance(tree, kind):
         return function(tree)
@@ -56,7 +56,7 @@ class Call:
     both flattened in order.
     """
 
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.op, self.schema = op, schema_of(op)
         self.args, self.kwargs = tuple(args), dict(kwargs)
         self.given = dict(zip(self.schema.arguments, args, strict=False)) | self.kwargs
@@ -73,7 +73,7 @@ class Call:
                 return values[name]
         raise AttributeError(f"{self.op} has no argument {name!r}: {self.schema.arguments}")
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         return self.given.get(name, self.schema.defaults.get(name, default))
 
     @cached_property

@@ -43,7 +43,7 @@ def read_document(
     return document
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, object]:
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:

@@ -19,7 +19,7 @@ def meta_kernel(op: Op) -> Callable[..., Any]:
 
 
 def _grouped_mm(
-    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+    left: Tensor, right: Tensor, offs: Any = None, bias: object = None, out_dtype: Any = None
 ) -> Tensor:
     """Torch's takes only bf16, although the real kernels take other floats too."""
     if left.dtype != right.dtype or left.shape[-1] != right.shape[-2]:
@@ -28,7 +28,7 @@ def _grouped_mm(
     return left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype)
 
 
-def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> Any:
+def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> object:
     """Torch's is written in Python, and would take a fifth of the time that a plan does."""
     fits = left.ndim == right.ndim == ndim and left.dtype == right.dtype
     if not fits or (*left.shape[:-2], left.shape[-1]) != right.shape[:-1]:
@@ -36,7 +36,7 @@ def _product(op: Op, ndim: int, left: Tensor, right: Tensor) -> Any:
     return torch.empty((*left.shape[:-1], right.shape[-1]), dtype=left.dtype, device=left.device)
 
 
-def _cpu_attention(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _cpu_attention(query: Tensor, *args: object, **kwargs: object) -> object:
     """Torch 2.11's gives float32 statistics even for float64."""
     op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     result, statistics = op(query, *args, **kwargs)

@@ -18,7 +18,7 @@ class Placement:
     """Immutable and interned: equal placements are the same object."""
 
     @classmethod
-    def _intern(cls: type[_P], **fields: Any) -> _P:
+    def _intern(cls: type[_P], **fields: object) -> _P:
         key = (cls, *fields.values())
         placement: _P | None = _interned.get(key)
         if placement is None:
@@ -28,7 +28,7 @@ class Placement:
                 placement = _interned.setdefault(key, placement)
         return placement
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("placements are immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -81,7 +81,7 @@ def whole_part(call: Call) -> Part:
     return Part(rule, tuple(range(len(call.operands))), tuple(range(len(call.results))))
 
 
-def select_strategy(op: Op, *args: Any, **kwargs: Any) -> Selection:
+def select_strategy(op: Op, *args: object, **kwargs: object) -> Selection:
     """The strategy that eager mode runs for these specs; without a rule, it replicates them."""
     call = Call(op, args, kwargs)
     return select(call, parts_of(call) or [whole_part(call)])

@@ -48,7 +48,7 @@ def family(has_member: Callable[[Op], bool]) -> Callable[[_F], _F]:
 
 
 def register_rule(
-    op: Op | OpPacket | CustomOp, *, local: Callable[..., Any] | None = None
+    op: Op | OpPacket | CustomOp, *, local: Callable[..., object] | None = None
 ) -> Callable[[_F], _F]:
     """Decorate a function from a `Call` to a `Rule` to make it the rule of `op`.
 

@@ -91,7 +91,7 @@ def functional_form(op: Op) -> Op | None:
     return None
 
 
-def composite_kernel(op: Op) -> Callable[..., Any] | None:
+def composite_kernel(op: Op) -> Callable[..., object] | None:
     """The kernel of an op that is only ever written in terms of other ops, such as `linear`."""
     keys = torch.DispatchKey
     composite = keys.CompositeImplicitAutograd

@@ -88,10 +88,10 @@ class Spec:
             sum_dtype,
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("specs are immutable; use with_placements() or replace()")
 
-    def __deepcopy__(self, memo: Any) -> Spec:
+    def __deepcopy__(self, memo: object) -> Spec:
         return self
 
     def with_placements(self, placements: Sequence[Placement]) -> Spec:
@@ -254,7 +254,7 @@ def _uncut(size: int) -> tuple[Factor, ...]:
 @lru_cache(maxsize=1024)
 def _cut(
     dim: int, size: int, counts: Shape, *cuts: tuple[int, Shard]
-) -> tuple[tuple[Factor, ...], int, list[tuple[int, Shard, Any]]]:
+) -> tuple[tuple[Factor, ...], int, list[tuple[int, Shard, object]]]:
     """A dim's factors, the first rank's length, and each axis's simplest shard and ownership."""
     factors, ownership = factorise(size, dict(cuts), counts), [None] * len(counts)
     largest = _deal(dim, factors, counts, ownership)

@@ -166,7 +166,7 @@ def plan_batches(moves: Sequence[tuple[Spec, Spec]]) -> list[Batch]:
     return batches
 
 
-def _kind(member: int, step: Step) -> Any:
+def _kind(member: int, step: Step) -> object:
     if not step.axes:
         return member
     terms = [step.source.placements[axis] for axis in step.reduced_axes]

@@ -25,7 +25,7 @@ def implicit_replication() -> Iterator[None]:
 
 
 def local_map(
-    func: Callable[..., Any] | None = None,
+    func: Callable[..., object] | None = None,
     out_placements: Placements = None,
     in_placements: Sequence[Placements] | None = None,
     in_grad_placements: Sequence[Placements] | None = None,

@@ -60,7 +60,7 @@ class FabricStrategy(fabric.ModelParallelStrategy):  # type: ignore[misc]
         parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module],
         data_parallel_size: int,
         tensor_parallel_size: int = 1,
-        **options: Any,
+        **options: object,
     ) -> None:
         def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
             _finish(model := parallelize_fn(model, mesh), mesh, self)
@@ -83,7 +83,7 @@ class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
     """The module's `configure_model` calls `shard_module` on `self.device_mesh`."""
 
     def __init__(
-        self, data_parallel_size: int, tensor_parallel_size: int = 1, **options: Any
+        self, data_parallel_size: int, tensor_parallel_size: int = 1, **options: object
     ) -> None:
         methods = {"__init__": " ".join(_BY_SHARDS), "block_backward_sync": "", "setup": "trainer"}
         require_methods(trainers.ModelParallelStrategy, "lightning", methods)

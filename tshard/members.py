@@ -55,7 +55,7 @@ def from_local(
     run_check: bool = False,
     shape: Sequence[int] | None = None,
     stride: Sequence[int] | None = None,
-    grad_placements: Sequence[Any] | None = None,
+    grad_placements: Sequence[object] | None = None,
 ) -> ShardedTensor:
     """Join each rank's shard into one tensor, without communicating.
 
@@ -70,7 +70,7 @@ def from_local(
 
 
 @_method
-def to_local(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
+def to_local(self: ShardedTensor, *, grad_placements: Sequence[object] | None = None) -> Tensor:
     """This rank's shard, sharing its memory. `grad_placements` describe its gradient."""
     if autograd.is_transforming():
         return transforms.to_local(self, grad_placements=grad_placements)
@@ -89,7 +89,7 @@ def full_tensor(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = 
 def redistribute(
     self: ShardedTensor,
     device_mesh: DeviceMesh | None = None,
-    placements: Sequence[Any] | None = None,
+    placements: Sequence[object] | None = None,
     *,
     async_op: bool = False,
     forward_dtype: torch.dtype | None = None,

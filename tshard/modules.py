@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -31,10 +31,10 @@ _M = TypeVar("_M", bound=nn.Module)
 def shard_module(
     model: _M,
     mesh: DeviceMesh,
-    plan: Mapping[str, Any] | None = None,
+    plan: Mapping[str, object] | None = None,
     *,
-    inputs: Mapping[str, Any] | None = None,
-    outputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, object] | None = None,
+    outputs: Mapping[str, object] | None = None,
     fully_shard: int | str | None = None,
     src_data_rank: int | None = 0,
     local_batch: int | str | Sequence[int | str] | None = None,

@@ -36,8 +36,8 @@ _Outcome = list[Tensor | None] | str  # One rank's results and written operands,
 
 def check_rule(
     op: Op | OpPacket | CustomOp,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
     *,
     mesh: DeviceMesh | int | Sequence[int] | None = None,
     rtol: float | None = None,

@@ -51,7 +51,7 @@ def decode(graph: Graph, text: str) -> dict[Node, Strategy]:
     return strategies
 
 
-def _label(rule: Rule, choice: Choice) -> list[Any]:
+def _label(rule: Rule, choice: Choice) -> list[object]:
     placements = (*choice.inputs, *choice.outputs)
     for places, shard in zip(rule.places, placements, strict=True):
         if isinstance(shard, Shard) and choice.factor:

@@ -40,7 +40,9 @@ class Role(Enum):
 class Operation:
     """An op and its arguments, with replicated specs as tensors. Equal calls share one."""
 
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any):
+    def __init__(
+        self, op: Op, args: Sequence[object], kwargs: Mapping[str, object], returned: object
+    ):
         self.op, self.args, self.kwargs = op, args, kwargs
         self.is_view = schema_of(op).is_view
         self.operands: tuple[Spec, ...] = tuple(leaves((args, kwargs), Spec))
@@ -102,7 +104,7 @@ class Operations:
         self._known: dict[Any, Operation] = {}
 
     def node(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any = None
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: object = None
     ) -> Node:
         """A call on values. `returned` has specs as tensors; by default a meta kernel tells."""
         operands = tuple(leaves((args, kwargs), Output))
@@ -116,14 +118,14 @@ class Operations:
         spec, operands = (of.spec, (of,)) if isinstance(of, Output) else (of, ())
         return Node(self._operation(ALIAS, (spec,), {}, spec), operands, role, name, like)
 
-    def _operation(self, op: Op, args: Any, kwargs: Any, returned: Any) -> Operation:
+    def _operation(self, op: Op, args: Any, kwargs: Any, returned: object) -> Operation:
         key = (op, _freeze(args), _freeze(kwargs), _freeze(returned))
         if key not in self._known:
             self._known[key] = Operation(op, args, kwargs, returned)
         return self._known[key]
 
 
-def _freeze(tree: Any) -> Any:
+def _freeze(tree: object) -> object:
     if isinstance(tree, (list, tuple, dict)):
         return tuple(map(_freeze, tree.items() if isinstance(tree, dict) else tree))
     return repr(tree) if isinstance(tree, (int, float, complex)) else tree  # 1 is not 1.0.

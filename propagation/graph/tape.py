@@ -53,7 +53,7 @@ class Tape:
         return Cell(Output(self.nodes[-1]))
 
     def record(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: object
     ) -> list[Cell]:
         """Note a call on cells that returned these specs. Gives a cell for each spec."""
         schema = schema_of(op)
@@ -90,7 +90,7 @@ class Tape:
         return cell.value
 
     def _emit(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any = None
+        self, op: Op, args: Sequence[object], kwargs: Mapping[str, object], returned: object = None
     ) -> list[Output]:
         self.nodes.append(self._operations.node(op, args, kwargs, returned))
         return self.nodes[-1].results
@@ -105,11 +105,11 @@ class Tape:
         return self._emit(aten._to_copy.default, (value,), options, destination)[0]
 
     def _record_each(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, object], returned: object
     ) -> list[Cell]:
         """A foreach op becomes one node per element, since each has its own strategy."""
 
-        def element(item: Any, i: int) -> Any:
+        def element(item: object, i: int) -> object:
             return item[i : i + 1] if isinstance(item, (list, tuple)) else item
 
         cells = []

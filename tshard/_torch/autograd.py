@@ -22,7 +22,7 @@ MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 
-def has_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
+def has_hook(tensor: Tensor, hook: Callable[..., object]) -> bool:
     return hook in (tensor._backward_hooks or {}).values()
 
 
@@ -74,7 +74,7 @@ def nodes_remembering(describe: Callable[[], list[str]]) -> Iterator[None]:
         torch.set_anomaly_enabled(was_on, checked)
 
 
-def remembered_by(node: Any) -> Any:
+def remembered_by(node: Any) -> object:
     return node.metadata.get("traceback_")
 
 

@@ -80,7 +80,7 @@ def before_functional_collectives(
     inside = threading.local()  # Some are written in terms of others.
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def watched(name: str) -> Callable[..., Any]:
+    def watched(name: str) -> Callable[..., object]:
         op = getattr(torch.ops._c10d_functional, name).default
 
         def run(keys: Any, sent: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -155,12 +155,12 @@ def new_group_among(
     return group
 
 
-def strided_shard(dim: int, groups: int) -> Any:
+def strided_shard(dim: int, groups: int) -> object:
     from torch.distributed.tensor.placement_types import _StridedShard
 
     return _StridedShard(dim, split_factor=groups)
 
 
-def split_factor(placement: Any) -> int | None:
+def split_factor(placement: object) -> int | None:
     """The groups of one of DTensor's strided shards."""
     return getattr(placement, "split_factor", None)

@@ -34,7 +34,7 @@ def untraced() -> AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
-def example_of(number: Any) -> Any:
+def example_of(number: object) -> Any:
     """A symbolic number's value in the example, without a guard. None if it depends on data."""
     return number.node.hint if hasattr(number, "node") else number
 
@@ -91,7 +91,7 @@ def is_constant(size: Any) -> bool:
     return isinstance(size, int) or bool(size.node.expr.is_number)
 
 
-def real_object(item: Any) -> Any:
+def real_object(item: object) -> Any:
     """Dynamo hands a DeviceMesh to a graph in a wrapper."""
     return getattr(item, "real_obj", item)
 
@@ -106,7 +106,7 @@ class _Unmerged(str):
     __hash__ = object.__hash__
 
 
-def functional_collective(name: str, *args: Any) -> Tensor:
+def functional_collective(name: str, *args: object) -> Tensor:
     import torch.distributed._functional_collectives  # Tells the compiler about these ops.
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -164,21 +164,21 @@ def may_break_graph() -> bool:
     return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
 
 
-def never_compile_alone(function: Callable[..., Any]) -> None:
+def never_compile_alone(function: Callable[..., object]) -> None:
     """When uncompiled code calls the function, Dynamo leaves it and its callees as they are."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def keep_from_dynamo(function: Callable[..., Any]) -> None:
+def keep_from_dynamo(function: Callable[..., object]) -> None:
     """As `torch.compiler.disable`, but with no wrapper to slow the function down."""
     never_compile_alone(function)
     reason = "tshard runs this only outside graphs"
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
-def allow_as_constant(kind: Any, as_code: Callable[[Any], Any], members: Sequence[str]) -> None:
+def allow_as_constant(kind: Any, as_code: Callable[[Any], object], members: Sequence[str]) -> None:
     """Let graphs hold instances of an interned class."""
     registry = importlib.import_module("torch._library.opaque_object")
     options = {"members": dict.fromkeys(members, registry.MemberType.USE_REAL)}
@@ -220,7 +220,7 @@ def is_recording() -> bool:
     return get_proxy_mode() is not None
 
 
-def plain_if_constant(sizes: Iterable[Any]) -> tuple[Any, ...]:
+def plain_if_constant(sizes: Iterable[Any]) -> tuple[object, ...]:
     return tuple(int(size) if is_constant(size) else size for size in sizes)
 
 

@@ -17,7 +17,7 @@ def around_step(around: Callable[..., None]) -> None:
     _muon._single_tensor_muon = partial(around, _muon._single_tensor_muon)
 
 
-def is_known(options: Mapping[str, Any]) -> bool:
+def is_known(options: Mapping[str, object]) -> bool:
     """A later torch may have an option that these parts would ignore."""
     return options.keys() == {*_OPTIONS.split()} and not options["has_complex"]
 
@@ -28,13 +28,13 @@ def direction(gradient: Tensor, buffer: Tensor, options: Mapping[str, Any]) -> T
     return gradient.lerp(buffer, momentum) if options["nesterov"] else buffer
 
 
-def orthogonalised(matrix: Tensor, options: Mapping[str, Any]) -> Tensor:
+def orthogonalised(matrix: Tensor, options: Mapping[str, object]) -> Tensor:
     settings = (options[name] for name in ("ns_coefficients", "ns_steps", "eps"))
     result: Tensor = _muon._zeropower_via_newtonschulz(matrix, *settings)
     return result
 
 
-def apply(parameter: Tensor, update: Tensor, options: Mapping[str, Any]) -> None:
+def apply(parameter: Tensor, update: Tensor, options: Mapping[str, object]) -> None:
     rate = _muon._to_scalar(options["lr"])
     parameter.mul_(1 - rate * options["weight_decay"])
     parameter.add_(update, alpha=-_muon._adjust_lr(rate, options["adjust_lr_fn"], parameter.shape))

@@ -136,10 +136,10 @@ class HiddenFromModuleTo:
     fails while a graph refers to them. Without the method it sets `.data`, as for plain tensors.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
-    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+    def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
         asker = sys._getframe(1)
         while asker.f_globals is vars(torch.utils._python_dispatch) and asker.f_back:
             asker = asker.f_back
@@ -151,7 +151,7 @@ class HiddenFromModuleTo:
 def keep_upsampling_whole(cls: type[Tensor]) -> None:
     """While it traces, torch turns upsampling into indexing before any subclass sees it."""
 
-    def kernel(op: Op, key: Any, usual: Any, image: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def kernel(op: Op, key: Any, usual: Any, image: Tensor, *args: object, **kwargs: object) -> Any:
         is_ours = isinstance(image, cls)
         is_built_in = is_ours and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
         return (partial(op._op_dk, key) if is_built_in else usual)(image, *args, **kwargs)

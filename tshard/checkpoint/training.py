@@ -63,7 +63,7 @@ def save_checkpoint(
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
-    extra: Any = None,
+    extra: object = None,
     asynchronous: bool = False,
 ) -> PendingSave | None:
     """Save each rank's shards. A checkpoint already there stays whole until this one is.
@@ -127,7 +127,9 @@ def _write(doing: str, data: Path, state: dict[str, Any]) -> None:
     job.gathered(None)  # So that every rank sees the folder as it will stay.
 
 
-def _run(doing: str, function: Callable[..., Any], state: dict[str, Any], **storage: Any) -> None:
+def _run(
+    doing: str, function: Callable[..., object], state: dict[str, Any], **storage: object
+) -> None:
     from torch.distributed.checkpoint import CheckpointException
 
     warnings.filterwarnings("ignore", "torch.distributed is disabled", module="torch.distributed")

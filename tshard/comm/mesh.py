@@ -163,7 +163,7 @@ class Mesh(Topology):
         axes = tuple(other.names.index(name) for name in self.names)
         return axes if list(axes) == sorted(axes) else None
 
-    def __deepcopy__(self, memo: Any) -> Mesh:
+    def __deepcopy__(self, memo: object) -> Mesh:
         return self
 
     def __repr__(self) -> str:

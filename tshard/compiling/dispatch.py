@@ -90,7 +90,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
 
 
 def _example_call(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> Call:
-    def example(number: Any) -> object:
+    def example(number: object) -> object:
         known = dynamo.example_of(number)
         if known is None and is_pointwise(op):  # Nothing is linear in a number that may be NaN.
             return {torch.SymFloat: math.nan, torch.SymInt: 0}.get(type(number), False)

@@ -27,7 +27,7 @@ from tshard.transfer.eager import fit, narrowed
 def distribute_tensor(
     tensor: Tensor,
     device_mesh: DeviceMesh | None = None,
-    placements: Sequence[Any] | None = None,
+    placements: Sequence[object] | None = None,
     *,
     src_data_rank: int | None = 0,
 ) -> ShardedTensor:
@@ -120,7 +120,7 @@ def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
 
 
 def shard_batch(
-    batch: Any,
+    batch: object,
     device_mesh: DeviceMesh | None = None,
     axis: int | str | Sequence[int | str] = 0,
     *,
@@ -150,7 +150,7 @@ def shard_batch(
     return _map_batch(join, batch)
 
 
-def _map_batch(function: Callable[[Tensor], Any], item: Any) -> Any:
+def _map_batch(function: Callable[[Tensor], object], item: object) -> Any:
     if isinstance(item, Tensor):
         return function(item)
     if isinstance(item, Mapping):
@@ -164,12 +164,12 @@ def _map_batch(function: Callable[[Tensor], Any], item: Any) -> Any:
 def _make(
     name: str,
     size: Sequence[Any],
-    fill: Callable[[Tensor], Any],
+    fill: Callable[[Tensor], object],
     dtype: torch.dtype | None,
     layout: torch.layout,
     requires_grad: bool,
     device_mesh: DeviceMesh | None,
-    placements: Sequence[Any] | None,
+    placements: Sequence[object] | None,
 ) -> ShardedTensor:
     if layout != torch.strided:
         raise ValueError(f"{name}: only torch.strided tensors can be sharded, not {layout}")
@@ -192,18 +192,18 @@ class _Factory(Protocol):
         layout: torch.layout = torch.strided,
         requires_grad: bool = False,
         device_mesh: DeviceMesh | None = None,
-        placements: Sequence[Any] | None = None,
+        placements: Sequence[object] | None = None,
     ) -> ShardedTensor: ...
 
 
-def _factory(name: str, fill: Callable[[Tensor], Any]) -> _Factory:
+def _factory(name: str, fill: Callable[[Tensor], object]) -> _Factory:
     def factory(
         *size: int | Sequence[int],
         dtype: torch.dtype | None = None,
         layout: torch.layout = torch.strided,
         requires_grad: bool = False,
         device_mesh: DeviceMesh | None = None,
-        placements: Sequence[Any] | None = None,
+        placements: Sequence[object] | None = None,
     ) -> ShardedTensor:
         return _make(name, size, fill, dtype, layout, requires_grad, device_mesh, placements)
 
@@ -227,7 +227,7 @@ def full(
     layout: torch.layout = torch.strided,
     requires_grad: bool = False,
     device_mesh: DeviceMesh | None = None,
-    placements: Sequence[Any] | None = None,
+    placements: Sequence[object] | None = None,
 ) -> ShardedTensor:
     """`torch.full`, sharded."""
     dtype = torch.full((), fill_value, dtype=dtype, device="meta").dtype

@@ -84,7 +84,7 @@ class CachedExecution(Execution):
             self.form = Form.SEVERAL
             self.all_strides = [spec.local_strides(here) for spec in self.outputs]
 
-    def wrap_several(self, shards: Sequence[Any]) -> Any:
+    def wrap_several(self, shards: Sequence[Any]) -> object:
         results: list[Tensor | None] = []
         for local, spec, strides in zip(shards, self.outputs, self.all_strides, strict=True):
             if local is None:
@@ -208,7 +208,7 @@ def run(
 
 def _scan(
     items: Iterable[Any], key: list[object], ignores_numbers: bool, may_defer: bool = False
-) -> list[Any]:
+) -> list[object]:
     """Add all that a plan may depend on to `key`, and return the items with shards for tensors."""
     local_items = []
     for item in items:
@@ -242,7 +242,7 @@ def _scan(
     return local_items
 
 
-def _scan_long(items: Sequence[Any], key: list[object], ignores_numbers: bool) -> list[Any]:
+def _scan_long(items: Sequence[Any], key: list[object], ignores_numbers: bool) -> list[object]:
     """As `_scan`, with no Python loop over an optimizer's lists."""
     kinds = {*map(type, items)}
     if kinds == {ShardedTensor}:

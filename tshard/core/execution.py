@@ -152,7 +152,7 @@ class Execution:
                 shards[i] = value.freshen().local
         return function or self.function
 
-    def _run_view(self, tensor: ShardedTensor, shards: list[Any], local_kwargs: Kwargs) -> Any:
+    def _run_view(self, tensor: ShardedTensor, shards: list[Any], local_kwargs: Kwargs) -> object:
         base, call = tensor._value, self.call
         # Terms cannot be reinterpreted, so neither can what may become terms again.
         changes_dtype = self.outputs[0].dtype is not base.spec.dtype if self.outputs else False
@@ -228,7 +228,7 @@ class Execution:
             written.append(value)
         mirrors.note_writes(written)
 
-    def _as_own(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _as_own(self, result: object, args: Args, kwargs: Kwargs) -> object:
         """The op itself would return new tensors, with its own choice of strides."""
         events.announce_fallback("decomposition", self.call)
         if any(self.call.schema.returned):
@@ -286,7 +286,7 @@ def _store(slot: Slot, args: list[Any], kwargs: Kwargs, tensor: Tensor) -> None:
         holder[place][position] = tensor
 
 
-def _returned_arguments(call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _returned_arguments(call: Call, args: Args, kwargs: Kwargs) -> object:
     """The result of an op that returns the tensors that it wrote to."""
     given = dict(zip(call.schema.arguments, args, strict=False)) | kwargs
     written = [given[name] for name in call.schema.returned if name]

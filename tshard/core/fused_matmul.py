@@ -22,7 +22,7 @@ from tshard.transfer.eager import Exchange, transfer_of
 
 
 def matmul(
-    a: Tensor, b: Tensor, placements: Sequence[Any] | None = None, bias: Tensor | None = None
+    a: Tensor, b: Tensor, placements: Sequence[object] | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """`a @ b + bias`, redistributed to `placements`.
 
@@ -41,7 +41,9 @@ def matmul(
     return product if placements is None else product.redistribute(None, placements)  # type: ignore[no-any-return]
 
 
-def _fused_exchange(a: Tensor, b: Tensor, bias: Tensor | None, placements: Any) -> Exchange | None:
+def _fused_exchange(
+    a: Tensor, b: Tensor, bias: Tensor | None, placements: object
+) -> Exchange | None:
     """The reduce-scatter of a row-parallel product, if the fused kernel should feed it."""
     if not (isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor)):
         return None

@@ -44,7 +44,7 @@ class _Result(NamedTuple):
 
 
 @lru_cache(MOST_PLANS)
-def _after(op: Op, *args: Any) -> Spec | None:
+def _after(op: Op, *args: object) -> Spec | None:
     """The result's spec, if every rank just runs the op on its shards."""
     if None in args or op in registry.user_rules:
         return None
@@ -93,7 +93,7 @@ def _plan_backward(gradient: Spec, x: Spec, weight: Spec) -> tuple[_Result | Non
 registry.on_change.extend(cache.cache_clear for cache in (_after, _plan_forward, _plan_backward))
 
 
-def linear(usual: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+def linear(usual: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: object = None) -> Tensor:
     is_ours = type(x) is type(weight) is ShardedTensor and type(bias) in (ShardedTensor, type(None))
     if not is_ours or shortcuts.are_off() or subclass.changes_products():
         return usual(x, weight, bias)

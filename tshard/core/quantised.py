@@ -37,10 +37,10 @@ class QuantisedTensor(ShardedTensor):
     @classmethod
     def __torch_function__(  # type: ignore[override]
         cls,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         types: object,
         args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         if function is F.linear and not kwargs and isinstance(args[1], cls):
             return _linear(*args)

@@ -44,7 +44,7 @@ def are_off() -> bool:
     return subclass.is_intercepted() or CHECKS_EVERY_OP or captures.state.current is not None
 
 
-def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
+def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., object]:
     schema = schema_of(op)
     options = {name for name in schema.arguments if name in schema.defaults}
     kinds = [
@@ -58,7 +58,7 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
     count, writes, may_be_cast = len(kinds), bool(schema.written), schema.name == "pow"
 
     @wraps(usual)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> object:
         records = torch.is_grad_enabled()
         if len(args) != count or (records and args[0].requires_grad) or are_off():
             return usual(*args, **kwargs)
@@ -80,9 +80,9 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _along_one_dim(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
+def _along_one_dim(op: Op, usual: Callable[..., object]) -> Callable[..., object]:
     @wraps(usual)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         keeps = kwargs.get("keepdim", False)
         is_simple = len(args) == 2 and len(kwargs) == ("keepdim" in kwargs) and type(keeps) is bool
         if not is_simple or type(args[0]) is not ShardedTensor or type(args[1]) is not int:

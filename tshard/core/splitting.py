@@ -46,7 +46,7 @@ def run_in_parts(op: Op, args: Args, kwargs: Kwargs, one_by_one: bool = False) -
         return _run_lifted(op, args, kwargs)
     count = len(args[0])
 
-    def part(item: Any, places: list[int]) -> Any:
+    def part(item: object, places: list[int]) -> Any:
         if isinstance(item, (list, tuple)) and len(item) == count:
             return [item[place] for place in places]
         if isinstance(item, ShardedTensor) and not one_by_one:  # A scale or a flag, for all.

@@ -55,24 +55,24 @@ class ShardedTensor(Tensor):
         def from_local(
             local_tensor: Tensor,
             device_mesh: DeviceMesh | None = None,
-            placements: Sequence[Any] | None = None,
+            placements: Sequence[object] | None = None,
             *,
             run_check: bool = False,
             shape: Sequence[int] | None = None,
             stride: Sequence[int] | None = None,
-            grad_placements: Sequence[Any] | None = None,
+            grad_placements: Sequence[object] | None = None,
         ) -> ShardedTensor: ...
 
         def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor: ...
 
-        def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor: ...
+        def to_local(self, *, grad_placements: Sequence[object] | None = None) -> Tensor: ...
 
         def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> Tensor: ...
 
         def redistribute(
             self,
             device_mesh: DeviceMesh | None = None,
-            placements: Sequence[Any] | None = None,
+            placements: Sequence[object] | None = None,
             *,
             async_op: bool = False,
             forward_dtype: torch.dtype | None = None,

@@ -26,7 +26,7 @@ MOST_ROWS, MOST_COLUMNS = 16, 8
 def draw(
     tensor: ShardedTensor | Sequence[int],
     mesh_shape: int | Sequence[int] | None = None,
-    placements: Sequence[Any] | None = None,
+    placements: Sequence[object] | None = None,
 ) -> Picture:
     """Picture a sharded tensor, or a shape as it would lie on a mesh. Nothing is communicated.
 

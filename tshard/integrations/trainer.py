@@ -88,7 +88,7 @@ class _NamesOnly(nn.Module):
 
 
 class _Sharded(Trainer):  # type: ignore[misc]
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: object) -> int:
         return int(super().get_total_train_batch_size(args)) // self._ranks_per_batch
 
     def floating_point_ops(self, inputs: object) -> int:

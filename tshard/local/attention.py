@@ -81,7 +81,7 @@ cuda_graphs.listen(_shard_generators)
 def _define(op: Op) -> Op:
     """The op for one shard of several, as an op of its own that a graph can hold."""
 
-    def fake(shard: int, before: int, pairs: int, *args: Any, **kwargs: Any) -> Any:
+    def fake(shard: int, before: int, pairs: int, *args: object, **kwargs: object) -> Any:
         return op(*args, **kwargs)
 
     def real(shard: int, before: int, pairs: int, *args: Any, **kwargs: Any) -> Any:

@@ -80,7 +80,7 @@ class Halos:
             return dict.fromkeys(wanted, windows.Window(range(0), range(0), 0, 0))
         return {dim: geometry.window(wanted[dim]) for dim, geometry in self.geometries.items()}
 
-    def fetch(self, shard: Tensor, fill: Any = 0) -> Tensor:
+    def fetch(self, shard: Tensor, fill: object = 0) -> Tensor:
         """This rank's window of the input. What no wanted result reads is `fill`."""
         held, needed = self._held[self._own], self._needed[self._own]
         if self._channel is None and self.run == held:
@@ -226,7 +226,7 @@ def _window_arguments(
     return changes | {name: sizes[name] for name in sizes if name in site.call.schema.arguments}
 
 
-def shifted(site: Site, dims: Sequence[int], fill: Any = 0) -> Function:
+def shifted(site: Site, dims: Sequence[int], fill: object = 0) -> Function:
     """Constant padding or a slice along cut dims, or a slice's backward."""
     if site.call.schema.name == "slice_backward":
         gradient_halos = Halos(site, dims, site.outputs[0], site.inputs[0])

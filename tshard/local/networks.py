@@ -22,7 +22,7 @@ def layer_norm(site: Site) -> Function | None:
     ndims, centred = len(call.normalized_shape), call.schema.name == "native_layer_norm"
     eps = torch.finfo(backend.compute_dtype(call.input.dtype)).eps if call.eps is None else call.eps
 
-    def run(shard: Tensor, shape: Any, weight: Tensor | None, *rest: Any) -> Any:
+    def run(shard: Tensor, shape: object, weight: Tensor | None, *rest: Any) -> Any:
         gathered = site.stack(norms.moments(shard, list(range(ndim - ndims, ndim)), centred))
         bias = rest[0] if centred else None
         result, mean, rstd = norms.normalize(shard, ndims, gathered, weight, bias, eps)
@@ -42,7 +42,7 @@ def layer_norm_backward(site: Site) -> Function | None:
         return _with_cpu_statistics(site) if centred and site.mesh.device_type == "cpu" else None
     count, mask = math.prod(call.normalized_shape), [*call.output_mask, False][:3]
 
-    def run(gradient: Tensor, shard: Tensor, shape: Any, *rest: Any) -> Any:
+    def run(gradient: Tensor, shard: Tensor, shape: object, *rest: Any) -> Any:
         mean, (rstd, weight, *_) = rest[0] if centred else None, rest[centred:]
         sums = None
         if mask[0]:
@@ -58,7 +58,7 @@ def _with_cpu_statistics(site: Site) -> Function:
     """The CPU kernel wants statistics in the parameters' dtype, whatever its meta kernel says."""
 
     def run(
-        gradient: Tensor, shard: Tensor, shape: Any, mean: Tensor, rstd: Tensor, *rest: Any
+        gradient: Tensor, shard: Tensor, shape: object, mean: Tensor, rstd: Tensor, *rest: Any
     ) -> Any:
         dtype = next(item for item in (*rest[:2], shard) if item is not None).dtype
         return site.op(gradient, shard, shape, mean.to(dtype), rstd.to(dtype), *rest)
@@ -73,7 +73,7 @@ def group_norm(site: Site) -> Function | None:
     if not (site.exchange_axes and samples * channels):
         return None if site.is_empty else site.with_arguments(N=samples, C=channels, group=groups)
 
-    def run(shard: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Any:
+    def run(shard: Tensor, weight: Tensor | None, bias: Tensor | None, *_: object) -> Any:
         grouped, column = shard.unflatten(1, (groups, -1)), (groups, -1, *[1] * len(space))
         moments = norms.moments(grouped, list(range(2, grouped.ndim)))
         count, mean, squares = norms.merge(site.stack(moments))
@@ -108,7 +108,7 @@ def lookup(site: Site) -> Function | None:
     if not (is_masked or site.is_empty):
         return None
 
-    def run(shard: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    def run(shard: Tensor, indices: Tensor, *_: object) -> Tensor:
         if indices.device.type == "cpu":  # Elsewhere the kernel checks.
             check_range(site, indices, table.shape[0])
         return embedding.lookup(shard, indices, spans)

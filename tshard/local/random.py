@@ -26,7 +26,7 @@ def random_fill(site: Site) -> Function:
     shape = site.whole_shape(spec)
     memory = sizes.dense_strides(shape, source) if site.is_traced else source.strides
 
-    def draw_whole(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def draw_whole(shard: Tensor, *args: object, **kwargs: object) -> Any:
         if shard.is_meta and distribution and kwargs.get("device") is None:
             # A dry run should hold what a GPU would.
             return site.op(shard if call.written else site.blank(spec, shard), *args, **kwargs)
@@ -42,7 +42,7 @@ def random_fill(site: Site) -> Function:
     spans = [site.spans(spec, dim) for dim in range(spec.ndim)]
     strides = dense_strides(spec.shape, stride_order(spec.strides))
 
-    def draw_shard(shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def draw_shard(shard: Tensor, *args: Any, **kwargs: Any) -> object:
         if shard.device.type not in BY_INDEX or kwargs.get("device") not in (None, shard.device):
             return draw_whole(shard, *args, **kwargs)
         kind, first, second = distribution

@@ -121,7 +121,7 @@ def convolution(site: Site) -> Function:
         return site.with_arguments(**changes)
     space = [1] * (weight.ndim - 2)
 
-    def without_channels(first: Tensor, second: Tensor, bias: Any, *args: Any) -> Any:
+    def without_channels(first: Tensor, second: Tensor, bias: Any, *args: object) -> Any:
         """The bias, and its gradient, do not depend on the channels that this rank lacks."""
         blank = site.skip(first)
         if is_forward:

@@ -136,7 +136,7 @@ class Site:
             for dim, size in enumerate(spec.local_shape(self.here))
         )
 
-    def with_arguments(self, **changes: Any) -> Function:
+    def with_arguments(self, **changes: object) -> Function:
         """The op, with some of its arguments replaced."""
         op, names, count = self.op, self.call.schema.arguments, len(self.call.args)
         by_position = [(names.index(k), v) for k, v in changes.items() if k in names[:count]]

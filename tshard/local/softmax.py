@@ -43,7 +43,7 @@ def softmax_backward(site: Site) -> Function | None:
     log, dtype = site.call.schema.name.startswith("_log"), site.outputs[0].dtype
     dim = site.call.dim % site.inputs[0].ndim
 
-    def run(gradient: Tensor, output: Tensor, *_: Any) -> Tensor:
+    def run(gradient: Tensor, output: Tensor, *_: object) -> Tensor:
         sums = site.stack(softmax.backward_stats(gradient, output, dim, log)).sum(0)
         return softmax.backward(gradient, output, dim, sums, log, dtype)
 
@@ -66,7 +66,9 @@ def nll_loss(site: Site) -> Function | None:
         return None
     spans = site.spans(scores, -1)
 
-    def run(shard: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    def run(
+        shard: Tensor, target: Tensor, weight: Tensor | None, *_: object
+    ) -> tuple[Tensor, Tensor]:
         check_range(site, target, global_size(spans), call.ignore_index)
         weights = _class_weights(site, target, weight, shard)
         losses = torch.zeros_like(weights)

@@ -130,7 +130,7 @@ def topk(site: Site) -> Function | None:
 def unscale(site: Site) -> Function:
     """An overflow on any rank must make all of them skip the step."""
 
-    def run(shards: list[Tensor], found: Tensor, *args: Any) -> None:
+    def run(shards: list[Tensor], found: Tensor, *args: object) -> None:
         site.op(shards, found, *args)
         found.copy_(site.stack(found, site.mesh.axes).amax(0))
 

@@ -62,7 +62,7 @@ def route_experts(model: nn.Module, planned: Mapping[str, Layout], gathered: Axe
                 weight._kept_axes = kept if is_alike else ()
 
 
-def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> object:
     if torch.compiler.is_compiling() and not (_must_route(module) or dynamo.may_break_graph()):
         return type(module).forward(module, *args, **kwargs)
     tensors = [*args, *kwargs.values(), *parameter_table(module).values()]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 
-def as_pin(hook: partial[Any]) -> partial[Any]:
+def as_pin(hook: partial[Any]) -> partial[object]:
     """Mark a hook that only lays out tensors. The planner runs on whole ones, and leaves it out."""
     vars(hook)["is_pin"] = True
     return hook

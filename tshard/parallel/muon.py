@@ -27,7 +27,7 @@ def _step(
     parameters: list[Tensor],
     gradients: list[Tensor],
     buffers: list[Tensor],
-    **options: Any,
+    **options: object,
 ) -> None:
     by_mesh: dict[Mesh | None, list[int]] = {}
     for i, parameter in enumerate(parameters):

@@ -20,7 +20,9 @@ from tshard.propagation.placements import Layout, describe
 Pins = dict[int | str | None, Layout]  # None stands for the first tensor.
 
 
-def resolve_pins(model: nn.Module, mesh: Mesh, given: Mapping[str, Any]) -> dict[nn.Module, Pins]:
+def resolve_pins(
+    model: nn.Module, mesh: Mesh, given: Mapping[str, object]
+) -> dict[nn.Module, Pins]:
     modules = dict(model.named_modules(remove_duplicate=False))
     resolved: dict[nn.Module, Pins] = {}
     for pattern, wanted in given.items():
@@ -71,12 +73,12 @@ def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:
     return items
 
 
-def _pin_inputs(mesh: Mesh, pins: Pins, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _pin_inputs(mesh: Mesh, pins: Pins, module: nn.Module, args: Any, kwargs: Any) -> object:
     items = _pin(mesh, pins, dict(enumerate(args)) | kwargs)
     return tuple(items.pop(i) for i in range(len(args))), items
 
 
-def _pin_outputs(mesh: Mesh, pins: Pins, module: nn.Module, args: Any, output: Any) -> Any:
+def _pin_outputs(mesh: Mesh, pins: Pins, module: nn.Module, args: object, output: object) -> Any:
     if isinstance(output, dict):
         for key, item in _pin(mesh, pins, dict(output)).items():
             output[key] = item

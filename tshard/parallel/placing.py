@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -141,7 +140,7 @@ def layouts_on_slices(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
 def resolve_plan(
     model: nn.Module,
     mesh: Topology,
-    plan: Mapping[str, Any],
+    plan: Mapping[str, object],
     defaults: Mapping[str, Layout] | None = None,
 ) -> dict[str, Layout]:
     """The checked layout of every parameter, under each of its names."""
@@ -151,7 +150,7 @@ def resolve_plan(
     return {name: given.get(name, replicated) for name, _ in named}
 
 
-def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, Any]) -> dict[str, Layout]:
+def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, object]) -> dict[str, Layout]:
     """The same for just the parameters that the plan matches."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"shard_module: a plan maps patterns to placements; got {plan!r}")

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -298,7 +297,7 @@ class Scheduler:
         self._backward_passes.clear()
 
 
-def _tied(visit: Visit, token: Tensor, output: Any) -> object:
+def _tied(visit: Visit, token: Tensor, output: object) -> object:
     """The output, such that backward from any part of it runs every block's nodes."""
     if is_dataclass(output) and not isinstance(output, (dict, type)):
         names = [field.name for field in fields(output)]

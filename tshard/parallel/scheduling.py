@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -90,7 +89,7 @@ class Hooks:
                 handle.remove()
 
 
-def _before(hooks: Hooks, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _before(hooks: Hooks, module: nn.Module, args: object, kwargs: object) -> object:
     if hooks.is_optional and torch.compiler.is_compiling():
         return None
     return _enter(hooks, module, args, kwargs)
@@ -102,7 +101,7 @@ def _after(hooks: Hooks, module: nn.Module, args: object, output: object) -> obj
     return _exit(hooks, module, output)
 
 
-def _enter(hooks: Hooks, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _enter(hooks: Hooks, module: nn.Module, args: object, kwargs: object) -> object:
     if autograd.is_transforming():  # Each weight is then gathered where it is used.
         return None
     scheduler, dtype = hooks.scheduler, hooks.options.param_dtype

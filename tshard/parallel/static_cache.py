@@ -45,7 +45,9 @@ def _meet_caches(module: nn.Module, args: object, kwargs: dict[str, object]) -> 
                         vars(layer)["update"] = partial(_first_update, layer)
 
 
-def _first_update(layer: Any, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> Any:
+def _first_update(
+    layer: Any, keys: Tensor, values: Tensor, *args: object, **kwargs: object
+) -> object:
     if torch.compiler.is_compiling():
         return type(layer).update(layer, keys, values, *args, **kwargs)
     del layer.update

@@ -70,7 +70,7 @@ class _Edge(NamedTuple):
     is_local: bool
     width: int | None = None  # Of the whole's last dim, if the shards may be uneven.
 
-    def convert(self, mesh: DeviceMesh, tensor: Any) -> Any:
+    def convert(self, mesh: DeviceMesh, tensor: object) -> Any:
         if self.given is None:
             return tensor
         if not isinstance(tensor, Tensor):
@@ -210,7 +210,7 @@ class PrepareModuleInput(ParallelStyle):
         module.register_forward_pre_hook(partial(self._convert, device_mesh), with_kwargs=True)
         return module
 
-    def _convert(self, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _convert(self, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: Any) -> object:
         named = {k: edge.convert(mesh, kwargs[k]) for k, edge in self._named.items() if k in kwargs}
         items = args if self._edges is None else _convert_all(mesh, self._edges, args)
         return tuple(items), kwargs | named

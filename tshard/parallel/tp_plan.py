@@ -122,7 +122,7 @@ def _whole_input(axis: int, module: nn.Module, args: tuple[Tensor, ...]) -> tupl
     return _whole(axis, args[0]), *args[1:]
 
 
-def _head_unit(attention: Any, size: int, ranks: int) -> int:
+def _head_unit(attention: object, size: int, ranks: int) -> int:
     """Keep each key/value head with its query heads, even if the ranks do not divide them."""
     width, config = getattr(attention, "head_dim", None), getattr(attention, "config", None)
     heads = getattr(config, "num_key_value_heads", None)

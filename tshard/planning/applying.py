@@ -53,11 +53,11 @@ def _pin(mesh: Mesh, entries: Mapping[str, Entry], name: str, tensor: Tensor) ->
 
 def _pin_inputs(
     mesh: Mesh, entries: Mapping[str, Entry], model: nn.Module, args: Any, kwargs: Any
-) -> Any:
+) -> object:
     return replace_inputs(model, args, kwargs, partial(_pin, mesh, entries))
 
 
 def _pin_outputs(
-    mesh: Mesh, entries: Mapping[str, Entry], model: nn.Module, args: Any, output: Any
+    mesh: Mesh, entries: Mapping[str, Entry], model: nn.Module, args: object, output: object
 ) -> Any:
     return replace_leaves(output, "output", partial(_pin, mesh, entries))

@@ -48,8 +48,8 @@ class Capture(NamedTuple):
 def capture(
     model: nn.Module,
     mesh: Topology,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     device: torch.device,
     records_gradients: bool = True,
     param_dtype: torch.dtype | None = None,
@@ -77,8 +77,8 @@ def capture(
 def _capture(
     model: nn.Module,
     mesh: Topology,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     device: torch.device,
     param_dtype: torch.dtype | None,
 ) -> Capture:
@@ -249,7 +249,7 @@ class _Recorder(DispatchMode):
             self.bring_in(tensor, Role.CONSTANT, "")
         return self._cells[id(tensor)][1]
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Op, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)

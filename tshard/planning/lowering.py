@@ -168,7 +168,7 @@ def _grad_mode(frozen: FrozenState) -> bool | None:
     return torch.is_grad_enabled() if "is_grad_enabled" in frozen.names else None
 
 
-def _lies(tensor: Tensor, mesh: Mesh, placements: Any) -> bool:
+def _lies(tensor: Tensor, mesh: Mesh, placements: object) -> bool:
     if not isinstance(tensor, ShardedTensor):
         return False
     return tensor._value.spec.mesh is mesh and tensor.placements == placements

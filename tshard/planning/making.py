@@ -35,7 +35,7 @@ def make_plan(
     model: nn.Module,
     mesh: MeshLike,
     inputs: Inputs,
-    fixed: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, object] | None = None,
     memory_budget: float | None = None,
     *,
     optimizer_states: int = 2,
@@ -75,7 +75,7 @@ def complete_plan(
     model: nn.Module,
     mesh: MeshLike,
     inputs: Inputs,
-    fixed: Mapping[str, Any],
+    fixed: Mapping[str, object],
     *,
     optimizer_states: int = 2,
 ) -> Plan:
@@ -90,7 +90,7 @@ def _plan(
     model: nn.Module,
     mesh: MeshLike,
     inputs: Inputs,
-    fixed: Mapping[str, Any] | None,
+    fixed: Mapping[str, object] | None,
     budget: int | None,
     optimizer_states: int,
     time_limit: float | None,
@@ -137,7 +137,7 @@ def _device(model: nn.Module, mesh: Topology) -> torch.device:
 
 
 def _fixed_layouts(
-    model: nn.Module, mesh: Topology, fixed: Mapping[str, Any], inputs: Mapping[str, Any]
+    model: nn.Module, mesh: Topology, fixed: Mapping[str, object], inputs: Mapping[str, object]
 ) -> dict[str, Layout]:
     """By parameter name, or by a pattern for inputs and outputs."""
     if not isinstance(fixed, Mapping):

@@ -49,7 +49,7 @@ def write_plan(plan: PlanRecord, path: str | os.PathLike[str]) -> None:
     write_document(path, FORMAT, VERSION, body)
 
 
-def _settings(plan: PlanRecord) -> dict[str, Any]:
+def _settings(plan: PlanRecord) -> dict[str, object]:
     """All that the solution depends on."""
     tensors = {
         section: {
@@ -105,14 +105,14 @@ def _inside(place: str) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from None
 
 
-def _expect(item: Any, kind: Any) -> Any:
+def _expect(item: object, kind: Any) -> Any:
     if not isinstance(item, kind) or isinstance(item, bool):
         names = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
         raise ValueError(f"expected {names.get(kind, 'a number')}, not {reprlib.repr(item)}")
     return item
 
 
-def _count(item: Any, least: int) -> int:
+def _count(item: object, least: int) -> int:
     number = int(item) if isinstance(item, float) and item.is_integer() else _expect(item, int)
     if not least <= number < 2**63:
         raise ValueError(f"expected a whole number of at least {least}, not {reprlib.repr(item)}")
@@ -140,7 +140,7 @@ def _entry(item: Any, mesh: Topology) -> Entry:
     )
 
 
-def _layout(item: Any, mesh: Topology) -> Layout:
+def _layout(item: object, mesh: Topology) -> Layout:
     """From text such as `[S(0), R]` or `Shard(0), Replicate()`, or from a list of such parts."""
     parts = item if isinstance(item, list) else [item]
     text = ",".join(_expect(part, str) for part in parts).strip()
@@ -159,7 +159,7 @@ def _layout(item: Any, mesh: Topology) -> Layout:
 
 
 def _placement(tree: Any) -> Placement:
-    def literal(item: ast.expr) -> Any:
+    def literal(item: ast.expr) -> object:
         return item.id if isinstance(item, ast.Name) else ast.literal_eval(item)
 
     call: Any = tree if isinstance(tree, ast.Call) else ast.Call(tree, [], [])
@@ -168,7 +168,7 @@ def _placement(tree: Any) -> Placement:
     return placement
 
 
-def _solution(item: Mapping[str, Any], digest: str) -> Solution | None:
+def _solution(item: Mapping[str, object], digest: str) -> Solution | None:
     _check_keys(item, list(_SOLUTION_TYPES))
     fields = {key: _expect(item[key], kind) for key, kind in _SOLUTION_TYPES.items()}
     if fields.pop("made_for") != digest:

@@ -230,7 +230,7 @@ class Program:
 
 
 def _with_shards(
-    kernel: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    kernel: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Callable[[list[Tensor]], Any]:
     """The call, with shards in place of its specs."""
     count = len(list(leaves((args, kwargs), Spec)))

@@ -73,7 +73,7 @@ class KnownValues:
             elif self._real(tensor) is not None:  # Any other may be its alias.
                 self._wholes.update(dict.fromkeys(list(self._wholes)))
 
-    def _on_cpu(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _on_cpu(self, op: Op, args: object, kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_leaves(self._real, (args, kwargs), Tensor)
         return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
 
@@ -103,7 +103,7 @@ def _in_storage(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
     return real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _is_worth_knowing(result: Any) -> bool:
+def _is_worth_knowing(result: object) -> bool:
     if not (isinstance(result, Tensor) and result.is_meta and result.layout == torch.strided):
         return False
     is_exact = not (result.is_floating_point() or result.is_complex())

@@ -25,7 +25,9 @@ aten = torch.ops.aten
 
 
 class Substitutes(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         # On meta tensors torch would keep the whole matrix of scores, which no GPU job does.
         if func is torch.nn.functional.scaled_dot_product_attention:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -81,7 +81,7 @@ def current() -> Origin:
     return forward or _origin_of(frames)
 
 
-def _forward_origin(node: Any) -> Origin | None:
+def _forward_origin(node: object) -> Origin | None:
     # A parameter's node can outlive a step, and so be older than the block.
     parameter = getattr(node, "variable", None)
     owner = None if parameter is None else _owners.get(parameter)

@@ -20,7 +20,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
 
 import pytest
 import torch.distributed as dist
@@ -264,7 +263,7 @@ class _RanksDisagree(BaseException):
 
 
 @contextlib.contextmanager
-def _in_step(test: Any, scratch: str) -> Iterator[None]:
+def _in_step(test: object, scratch: str) -> Iterator[None]:
     """Let Hypothesis shrink a failing example only if it failed on every rank.
 
     Otherwise the ranks would go on with different examples, and their mismatched collectives would

@@ -27,7 +27,7 @@ class Untraceable(NotImplementedError):
         super().__init__(f"tshard cannot compile {what}; {fix}")
 
 
-def hint(size: Any) -> int:
+def hint(size: object) -> int:
     """The size in the example, without a guard."""
     known = dynamo.example_of(size)
     if known is None:
@@ -35,7 +35,7 @@ def hint(size: Any) -> int:
     return int(known)
 
 
-def hints(sizes: Sequence[Any]) -> Shape:
+def hints(sizes: Sequence[object]) -> Shape:
     return tuple(map(hint, sizes))
 
 
@@ -45,7 +45,7 @@ def fixed(size: Any) -> int:
     return int(size)
 
 
-def require_equal(size: Any, other: Any, what: Any) -> None:
+def require_equal(size: object, other: object, what: object) -> None:
     """Guard an equality that holds in the example."""
     if not bool(size == other):
         raise Untraceable(f"{what}, where the sizes {size} and {other} should agree")
@@ -62,7 +62,7 @@ def even_parts(spec: Spec, dim: int) -> int | None:
     return math.prod(factor.size for factor in outer) * count
 
 
-def conformed(spec: Spec, shape: Sequence[Any]) -> Sizes:
+def conformed(spec: Spec, shape: Sequence[object]) -> Sizes:
     """The shape, with the guards under which the spec's placements mean the same for it."""
     sizes = list(shape)
     for dim, size in enumerate(sizes):
