@@ -17,6 +17,7 @@ import tshard
 from tests.oracle import assert_same, place
 from tshard import Partial, Replicate, Shard, ShardedTensor
 
+BREAK = "torch._dynamo.graph_break()"
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 6, 0]
 # A plan needs one graph, whose shapes do not depend on data, and follows no write behind autograd.
 NOT_FOR_PLANS = ("x[x >", ".data", "moved(", "hooked(", "Doubled.")
@@ -226,7 +227,9 @@ def run_compiled(seed, mesh):
     """The middle is compiled, so its inputs may alias, and its outputs are written afterwards.
 
     Returns False for a program that torch.compile gets wrong on plain tensors too, or refuses for
-    every subclass: one that returns two views of a tensor which it does not return.
+    every subclass: one that returns two views of a tensor which it does not return. Torch may also
+    save an input that the graph then writes, and raise in backward. That must happen to plain
+    tensors too, once their graph breaks where tshard's may.
     """
     program = Program(seed, mesh, longest=9)
     pick, statements = program.random, program.statements
@@ -234,13 +237,13 @@ def run_compiled(seed, mesh):
     start, stop = (0 if pick.random() < 0.3 else start), max(stop, start + 2)
     middle, is_dynamic = statements[start:stop], pick.random() < 0.4
     if pick.random() < 0.4:
-        middle.insert(pick.randint(0, len(middle)), "torch._dynamo.graph_break()")
+        middle.insert(pick.randint(0, len(middle)), BREAK)
     program.notes.append(f"compiled, dynamic={is_dynamic}: {middle}")
     made = [line.partition(" = ")[0] for line in middle if re.match(r"t\d+ = ", line)]
     used = sorted(set(re.findall(r"\b[at]\d+\b", " ".join(middle))) - set(made))
     source = [f"def part({', '.join(used)}):", *middle, f"return [{', '.join(made)}]"]
 
-    def run(sharded):
+    def run(sharded, source=source):
         torch._dynamo.reset()
         found, scope = NAMES | program.arguments(sharded), dict(NAMES)
         exec("\n    ".join(source), scope)
@@ -250,15 +253,25 @@ def run_compiled(seed, mesh):
         exec("\n".join(statements[stop:]), found)
         program.check(found)
 
-    with described(program):
+    def fails_when_plain(source):
         try:
-            run(sharded=False)  # First, since ranks with empty shards would not fail alike.
+            run(False, source)
         except Exception:
+            return True
+        return False
+
+    with described(program):
+        if fails_when_plain(source):  # First, since ranks with empty shards would not fail alike.
             return False
         try:
             run(sharded=True)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             if "two graph outputs" not in str(error):
+                raise
+            return False
+        except RuntimeError as error:
+            broken = ([*source[:i], BREAK, *source[i:]] for i in range(2, len(source)))
+            if "modified by an inplace" not in str(error) or not any(map(fails_when_plain, broken)):
                 raise
             return False
     return True

@@ -6,11 +6,15 @@ from torch._dispatch.python import enable_python_dispatcher
 
 from tests.compiling.graphs import Compiled
 from tests.oracle import assert_same, data, place
-from tshard import Shard
+from tshard import Shard, ShardedTensor
 
 
 def two_inputs(compile, x):
     return compile(lambda base, part: (base.add_(1), part * 2)[1])(x, x[2:])
+
+
+def detached_input(compile, x):
+    return compile(lambda one, other: one * other + one)(x, x.detach())
 
 
 def returned_view(compile, x):
@@ -59,6 +63,7 @@ def write_to_a_transposed_sum(compile, x):
 
 
 PROGRAMS = [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
+PROGRAMS += [detached_input]
 PROGRAMS += [windows_before_a_write, pending_view_returned_twice, write_to_a_transposed_sum]
 
 
@@ -70,6 +75,57 @@ def test_aliases(mesh, program, dim):
     sharded = place(x, mesh, [Shard(dim)])
     actual = program(lambda function: Compiled(function, fullgraph=False), sharded)
     assert_same([actual, sharded], [program(lambda function: function, x), x])
+
+
+def saved_input(x):
+    return Compiled(torch.sin)(x), x
+
+
+def saved_view(x):
+    return Compiled(torch.sin)(x[:, 1:]), x
+
+
+def saved_output(x):
+    y = Compiled(torch.exp)(x)
+    return y, y
+
+
+def saved_shard(x):
+    return local(x[:, 1:]).sin(), x
+
+
+def saved_before_joining(x):
+    y = local(x).exp()
+    is_sharded = isinstance(x, ShardedTensor)
+    return y, ShardedTensor.from_local(y, x.device_mesh, x.placements) if is_sharded else y
+
+
+def local(x):
+    return x.to_local() if isinstance(x, ShardedTensor) else x
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize(
+    "program", [saved_input, saved_view, saved_output, saved_shard, saved_before_joining]
+)
+def test_a_write_to_a_shard_that_backward_needs_raises(mesh, program):
+    for x in (data(mesh, 4, 4), place(data(mesh, 4, 4), mesh, [Shard(0)])):
+        result, saved = program(x.requires_grad_() * 1)
+        with torch.no_grad():
+            saved.clamp_(0, 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.backward(torch.ones_like(result))
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("program", [saved_input, saved_shard])
+def test_a_write_through_data_goes_unseen_as_on_one_device(mesh, program):
+    leaves = data(mesh, 4, 4), place(data(mesh, 4, 4), mesh, [Shard(0)])
+    for x in leaves:
+        result, saved = program(x.requires_grad_() * 1)
+        saved.data.clamp_(0, 1).add_(1)
+        result.backward(torch.ones_like(result))
+    assert_same(*(x.grad for x in leaves))
 
 
 @pytest.mark.distributed(2, timeout=60)

@@ -22,6 +22,7 @@ make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 get_data = vars(torch._C.TensorBase)["data"].__get__
+_set_data = vars(torch._C.TensorBase)["data"].__set__
 get_gradient = vars(torch._C.TensorBase)["grad"].__get__
 set_gradient = vars(torch._C.TensorBase)["grad"].__set__
 increment_version = torch._C._increment_version
@@ -109,7 +110,19 @@ def add_to_tensor(name: str, method: Callable[..., object]) -> None:
 
 def copy_metadata(wrapper: Tensor, other: Tensor) -> None:
     """Give a wrapper another's shape, strides, dtype and device, keeping its autograd state."""
-    vars(torch._C.TensorBase)["data"].__set__(wrapper, other)
+    _set_data(wrapper, other)
+
+
+def alias_counted_with(shard: Tensor, wrapper: Tensor) -> Tensor:
+    """An alias that shares the wrapper's version, so autograd sees writes to either in both."""
+    is_usual = type(shard) is Tensor and not (shard.is_meta or torch.is_inference_mode_enabled())
+    if not is_usual or shard.is_inference() or wrapper.is_inference():
+        return shard.detach()
+    with torch._C._DisableTorchDispatch():
+        alias = Tensor.detach(wrapper)
+        with torch._C._AutoDispatchBelowAutograd():
+            _set_data(alias, shard)
+    return alias
 
 
 @contextmanager

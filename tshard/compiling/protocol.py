@@ -77,7 +77,7 @@ def flatten(tensor: ShardedTensor) -> tuple[list[str], Signature]:
         # A shard may keep its size when the whole does not. Dynamo would then hold it fixed on
         # just that rank, and the ranks would no longer compile at the same times.
         dims = {dim for dim in range(spec.ndim) if spec.axes_of(dim)}
-        dynamo.prefer_symbolic(value.freshen().local, dims)
+        dynamo.prefer_symbolic(lend_shard(tensor), dims)
     return _INNER, replace(signature, ids=(id(value.root or value), id(tensor)))
 
 
@@ -107,7 +107,7 @@ def unflatten(
         if is_unchanged or _joined_shards.get(known.ids) is shard:
             return twin
     value = Value(spec, shard)
-    value.exposed = True  # It may be saved for backward, or be a view of an input.
+    value.exposed = value.is_borrowed = True  # It may be saved, or be a view of an input.
     if known.sibling is not None:
         outputs.join_siblings(value, known.sibling)
         _joined_shards[known.ids] = shard
@@ -155,7 +155,9 @@ def lend_shard(tensor: ShardedTensor) -> Tensor:
         root.version += 1  # Forget reduce-scatters of the old values.
     if root.mirrors is not None and not value.is_mirror:
         mirrors.mirrors_of(root).lend(tensor)
-    return value.local
+    if value.lent is None or value.lent[0]() is not tensor:  # Torch expects one object each time.
+        value.lent = weakref.ref(tensor), value.lend(tensor)
+    return value.lent[1]
 
 
 def replace_shard(tensor: ShardedTensor, shard: Tensor) -> None:

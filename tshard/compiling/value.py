@@ -112,7 +112,7 @@ class Traced(Value):
     def shown(self) -> tuple[Spec, Tensor]:
         return self._shown
 
-    def lend(self) -> Tensor:
+    def lend(self, wrapper: Tensor) -> Tensor:
         return self._shown[1].view_as(self._shown[1])
 
     def freshen(self) -> Traced:

@@ -254,7 +254,7 @@ def to_local(tensor: ShardedTensor, grad_placements: Placements = None) -> Tenso
 
 
 def _lend(tensor: ShardedTensor) -> Tensor:
-    local = value_of(tensor).lend()
+    local = value_of(tensor).lend(tensor)
     return local if local.dtype is tensor.dtype else local.to(tensor.dtype)
 
 
@@ -301,7 +301,7 @@ def _joined(local: Tensor, spec: Spec, maker: Maker) -> ShardedTensor:
         dynamo.keep_collectives_in_forward()  # Backward may meet no other op on sharded tensors.
     fit = Value.fit if maker is Value else sizes.fit
     value = maker(spec, fit(local.detach(), spec))
-    value.exposed = True
+    value.exposed = value.is_borrowed = True
     return wrap(value)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from tshard._torch import subclass
 from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import mesh_in
 from tshard.core import captures
@@ -158,6 +159,8 @@ def note_writes(values: Iterable[Value]) -> None:
         root.version += 1
         if root.is_traced:
             root.deferred = None
+        elif root.is_borrowed:  # Ops below dispatch leave the shard's own version alone.
+            subclass.increment_version((root.local,))
         if root.mirrors is not None or root.terms is not None:
             followed.setdefault(root, []).extend([value] if value.is_mirror else [])
     if not followed:
@@ -165,6 +168,7 @@ def note_writes(values: Iterable[Value]) -> None:
     _forget_dead_mirrors([root for root, written in followed.items() if not written])
     for root, written in followed.items():
         if root.mirrors is not None:
+            subclass.increment_version([m.local for m in mirrors_of(root).alive() if m.is_borrowed])
             mirrors_of(root).refresh(root, written)
         if root.terms is not None and root.terms[1] is not root.local:
             spec, terms = root.terms

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
 
+from tshard._torch import subclass
 from tshard.comm.mesh import Axes, Mesh
 from tshard.events import Cause
 from tshard.local.site import Deferred
@@ -60,6 +61,8 @@ class Value:
     pending: Callable[[], Tensor] | None = None
     deferred: Deferred | None = None  # What the shard is built from, if a reader may prefer that.
     scattered: tuple[Spec, int, Tensor] | None = None  # The last reduce-scatter, and its version.
+    is_borrowed = False  # The shard came from outside, where autograd may have saved it.
+    lent: tuple[ref[Tensor], Tensor] | None = None  # A wrapper, and the shard as graphs get it.
 
     # Of roots only.
     version = 0
@@ -140,14 +143,14 @@ class Value:
             self._follow_root(*self.anchor)
         return self.spec, self.local
 
-    def lend(self) -> Tensor:
-        """Protocol: the shard, for someone who may keep it."""
+    def lend(self, wrapper: Tensor) -> Tensor:
+        """Protocol: the shard, for someone who may keep it, or save it for backward."""
         (self.root or self).exposed = True
-        return self.freshen().local.detach()
+        return subclass.alias_counted_with(self.freshen().local, wrapper)
 
     def hold(self, spec: Spec, local: Tensor) -> None:
         """Protocol: make a root hold the same tensor with other reductions pending."""
-        self.spec, self.local, self.scattered = spec, local, None
+        self.spec, self.local, self.scattered, self.lent = spec, local, None, None
 
     @staticmethod
     def later(spec: Spec, like: Tensor, pending: Callable[[], Tensor]) -> Value:
@@ -189,7 +192,7 @@ class Value:
         assert root is not None
         if root.spec is old_spec and root.local is old_local:
             return
-        self.spec = spec_after(self.spec, old_spec.placements, root.spec)
+        self.spec, self.lent = spec_after(self.spec, old_spec.placements, root.spec), None
         if not local.numel():
             self.local = local.to(root.local.dtype)
         elif root.local is not old_local:
