@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
-from tests.compiling.graphs import Compiled
+from tests.compiling.graphs import Compiled, check
 from tests.oracle import assert_same, data, place
 from tshard import Shard, ShardedTensor
 
@@ -136,3 +136,15 @@ def test_dynamo_may_communicate_while_it_looks_at_an_input(mesh):
     with enable_python_dispatcher():
         wholes = [sharded.full_tensor() for _ in range(2000)]
     assert torch.equal(wholes[-1], x)
+
+
+@pytest.mark.distributed(2)
+def test_a_rank_with_an_empty_shard_differentiates_a_write_too(mesh):
+    def program(x, write=lambda y: y.cumsum_(0)):
+        y = x * 1
+        write(y)
+        return y @ y.t()
+
+    write = Compiled(lambda y: y.cumsum_(0))
+    check(program, mesh, (data(mesh, 6, 1), [Shard(1)]), compiled=lambda x: program(x, write))
+    assert len(write.graphs) == 2  # Forward and backward.

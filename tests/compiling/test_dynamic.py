@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compiling.graphs import Compiled, check
-from tests.oracle import data, place
+from tests.oracle import assert_same, data, place
 from tshard import Partial, Replicate, Shard, ShardedTensor
 
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
@@ -96,3 +96,26 @@ def test_backward_computes_with_the_sizes_of_a_gradient(mesh):
 
     placed = (data(mesh, 2, 4, 5), [S2, S2]), (data(mesh, 2, 5), [S0, R]), (data(mesh, 2), [S0, P])
     check(program, mesh, *placed, compiled=Compiled(program, dynamic=True))
+
+
+@pytest.mark.distributed(2)
+def test_an_input_with_gaps_between_its_sharded_rows(mesh):
+    compiled = Compiled(torch.sin, dynamic=True)
+    for length in (6, 10, 14):
+        x = data(mesh, 4, length, 12)
+        assert_same(compiled(place(x, mesh, [S1])[..., :5]), x[..., :5].sin())
+    assert compiled.compilations == 1
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("placement", [R, S1])
+def test_a_write_to_an_input_with_gaps(mesh, placement):
+    def program(x, write=lambda column: column.mul_(3)):
+        y = x * 1
+        write(y[:, :, 0])
+        return y
+
+    write = Compiled(lambda column: column.mul_(3), dynamic=True)
+    for shape in [(2, 6, 4), (3, 8, 5)]:
+        placed = data(mesh, *shape), [placement]
+        check(program, mesh, placed, compiled=lambda x: program(x, write))

@@ -214,6 +214,23 @@ def allow_in_loops(kind: type) -> None:
     )
 
 
+@cache
+def bind_inner_sizes_first(kind: type, name: str) -> None:
+    """Dynamo binds one new symbol for each size or stride, and none from a multiple like `2 * s`.
+
+    An outer stride may hold two, unless the inner tensor's sizes come first.
+    """
+    graphs: Any = importlib.import_module("torch._dynamo.output_graph")
+    usual = graphs.SubgraphTracer._lift_basic_symbols
+
+    def bind(tracer: object, example: object, source: object) -> None:
+        if isinstance(example, kind):
+            usual(tracer, getattr(example, name), source and graphs.AttrSource(source, name))
+        usual(tracer, example, source)
+
+    graphs.SubgraphTracer._lift_basic_symbols = bind
+
+
 def is_recording() -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 

@@ -26,7 +26,7 @@ from tshard.local.site import Deferred, Function
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.rules.pointwise import is_pointwise
 from tshard.propagation.schemas import Op, composite_kernel, schema_of
-from tshard.propagation.spec import Spec, stride_order
+from tshard.propagation.spec import Spec, is_dense, stride_order
 from tshard.transfer import sizes
 from tshard.transfer.sizes import SYMBOLS, Untraceable
 
@@ -78,6 +78,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     for index in call.written:
         if given := operands[index].origin.input:
             given.write()
+            _fix_if_gapped(operands[index].origin)
     with dynamo.untraced():
         try:
             plan = plan_op(call, wanted)
@@ -87,6 +88,13 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     shards = map_leaves(lambda _: next(remaining).local, (list(args), kwargs), Tensor)
     result = TracedExecution(plan, args, kwargs, operands).run(args, kwargs, *shards)
     return run(op, args, kwargs, wanted) if result is NotImplemented else result
+
+
+def _fix_if_gapped(given: Traced) -> None:
+    """Torch counts a written input's symbolic strides, then returns those of its dense clone."""
+    if torch.is_grad_enabled() and not is_dense(given.spec):
+        for size in (*given.shape, *given.strides):
+            sizes.fixed(size)
 
 
 def _example_call(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> Call:

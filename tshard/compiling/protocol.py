@@ -97,6 +97,7 @@ def unflatten(
         prepared(mesh)
         dynamo.keep_across_graph_breaks(Placement)
         dynamo.allow_in_loops(ShardedTensor)
+        dynamo.bind_inner_sizes_first(ShardedTensor, "_shard")
         spec = known.spec(mesh, sizes.hints(shape), sizes.hints(strides))
         shape, strides = (tuple(map(dynamo.track, each)) for each in (shape, strides))
         return wrap(_traced_input(spec, shard, known, shape, strides))

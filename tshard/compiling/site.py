@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import SymInt, Tensor
@@ -67,6 +68,12 @@ class TracedSite(Site):
         if self.call.schema.is_view and spec.dtype is like.dtype and not hint(like.numel()):
             return like.reshape(self.shape(spec))
         return super().blank(spec, like, device)
+
+    def skip(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch must see the write on this rank too, or its backward would leave the op out."""
+        if not self.call.written:
+            return super().skip(*args, **kwargs)
+        return args[0].copy_(graph_ops.after(args[0].clone(), list(leaves((args, kwargs), Tensor))))
 
     def narrowed(self, whole: Tensor, spec: Spec, borrow: bool = False) -> Tensor:
         return transfer([Held(spec.replicated(), self.whole_shape(spec), whole)], [spec])[0].shard
