@@ -100,6 +100,7 @@ class Program:
         options = [f"x.{name}({[*sizes, rest]})" for name in ("view", "reshape")]
         options += ["x.squeeze()", f"x.unsqueeze({pick.randint(0, len(shape))})", "x.contiguous()"]
         options += [f"x.permute({pick.sample(dims, len(dims))})", f"x.expand({[2, *shape]})"]
+        options += ["x.detach()"] * (not self.tracks)
         if dims:
             dim = pick.choice(dims)
             start, stop = sorted(pick.randint(0, shape[dim]) for _ in range(2))
@@ -122,6 +123,7 @@ class Program:
             "x @ y.expand_as(x).mT", f"torch.stack([y.expand_as(x), x], {dim})", "x[x > 0]",
             "x[[0, -1]]", "x.float().double()", f"x.sort(dim={dim}, stable=True)[0]",
             "x.clone().squeeze_()", "x.clone().transpose_(0, -1)", "hooked(x)", "Doubled.apply(x)",
+            "(y * 1).expand_as(x) * 1",  # Reads only the shape of x.
         ])  # fmt: skip
 
     def layer(self, shape):

@@ -42,6 +42,24 @@ def windows_before_a_write(compile, x):
     return compile(lambda x: (x.unfold(0, 2, 1), x.cumsum_(0))[0])(x)
 
 
+def detached_row(compile, x):
+    return compile(lambda row: row.detach())(x[3]).mul_(2)
+
+
+def detached_mirror_after_a_write(compile, x):
+    return compile(lambda base, row: (base.mul_(2), row.detach())[1])(x, x[3]) + 0
+
+
+def data_of_a_mirror_after_a_write(compile, x):
+    return compile(lambda base, row: (base.mul_(2), row.data.add_(1))[1])(x, x[3])
+
+
+def size_of_a_mirror_after_a_write(compile, x):
+    row = x[3]
+    torch._dynamo.maybe_mark_dynamic(row, 0)
+    return compile(lambda base, row: base.mul_(row.size(0)) + row.new_ones(()))(x, row), row
+
+
 def pending_view_returned_twice(compile, x):
     def function(x):
         total = x.sum(0)
@@ -63,7 +81,8 @@ def write_to_a_transposed_sum(compile, x):
 
 
 PROGRAMS = [two_inputs, returned_view, view_before_a_write, write_after_a_break, merged_windows]
-PROGRAMS += [detached_input]
+PROGRAMS += [detached_input, detached_mirror_after_a_write, data_of_a_mirror_after_a_write]
+PROGRAMS += [detached_row, size_of_a_mirror_after_a_write]
 PROGRAMS += [windows_before_a_write, pending_view_returned_twice, write_to_a_transposed_sum]
 
 

@@ -116,6 +116,6 @@ def test_a_write_to_an_input_with_gaps(mesh, placement):
         return y
 
     write = Compiled(lambda column: column.mul_(3), dynamic=True)
-    for shape in [(2, 6, 4), (3, 8, 5)]:
+    for shape in [(1, 1, 4), (2, 6, 4), (3, 8, 5)]:
         placed = data(mesh, *shape), [placement]
         check(program, mesh, placed, compiled=lambda x: program(x, write))

@@ -19,6 +19,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _PHASE = "partitioner_tag"
 # In torch 2.11 a DeviceMesh cannot be an argument of a node.
 GRAPHS_HOLD_MESHES = hasattr(torch.distributed.device_mesh, "_register_distributed_opaque_types")
+# The only error that breaks the graph while Dynamo makes an input's stand-in.
+UnsupportedInput = fake_tensor.UnsupportedFakeTensorException
 
 
 def is_traced(tensor: Tensor) -> bool:

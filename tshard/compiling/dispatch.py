@@ -26,7 +26,7 @@ from tshard.local.site import Deferred, Function
 from tshard.propagation.call import Call, InvalidCall, leaves, map_leaves
 from tshard.propagation.rules.pointwise import is_pointwise
 from tshard.propagation.schemas import Op, composite_kernel, schema_of
-from tshard.propagation.spec import Spec, is_dense, stride_order
+from tshard.propagation.spec import Spec, packed, stride_order
 from tshard.transfer import sizes
 from tshard.transfer.sizes import SYMBOLS, Untraceable
 
@@ -92,7 +92,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
 
 def _fix_if_gapped(given: Traced) -> None:
     """Torch counts a written input's symbolic strides, then returns those of its dense clone."""
-    if torch.is_grad_enabled() and not is_dense(given.spec):
+    if torch.is_grad_enabled() and given.spec.strides != packed(given.spec).strides:
         for size in (*given.shape, *given.strides):
             sizes.fixed(size)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
+from tshard._torch import dynamo
 from tshard.propagation.spec import Spec
 from tshard.transfer.sizes import Untraceable
 
@@ -30,6 +31,11 @@ class Input:
         self.spec, self.is_mirror, self.is_offset = spec, is_mirror, is_offset
         self._family = _families.setdefault(trace, {}).setdefault(ids[0], _Family())
         self._id = ids[1]
+        if is_mirror:  # Even if no op reads it, it catches up too soon to see this graph's writes.
+            try:
+                self.read()
+            except Untraceable as error:
+                raise dynamo.UnsupportedInput(str(error)) from None
 
     def read(self) -> None:
         if self._family.written - {self._id}:

@@ -51,6 +51,11 @@ class Sibling(NamedTuple):
     flips: tuple[Flip, ...]
 
 
+def same_place(dtype: torch.dtype) -> Steps:
+    """For an output like `x.detach()`, which torch would look for at the start of x's root."""
+    return Steps(dtype, (("alias.default", (), 0),))
+
+
 def note_asked(tensor: ShardedTensor) -> None:
     traced(tensor._value).origin.outputs[id(tensor)] = tensor
 

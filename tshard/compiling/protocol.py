@@ -78,7 +78,8 @@ def flatten(tensor: ShardedTensor) -> tuple[list[str], Signature]:
         # just that rank, and the ranks would no longer compile at the same times.
         dims = {dim for dim in range(spec.ndim) if spec.axes_of(dim)}
         dynamo.prefer_symbolic(lend_shard(tensor), dims)
-    return _INNER, replace(signature, ids=(id(value.root or value), id(tensor)))
+    steps = outputs.same_place(spec.dtype) if signature.is_offset else None
+    return _INNER, replace(signature, ids=(id(value.root or value), id(tensor)), steps=steps)
 
 
 def _traced_signature(tensor: ShardedTensor) -> Signature:
