@@ -21,8 +21,9 @@ _UNTAGGED = """
     __and__ __iand__ __ilshift__ __ior__ __irshift__ __ixor__ __lshift__ __or__ __rshift__ __xor__
     _conj_physical _prelu_kernel _prelu_kernel_backward _to_copy complex copy elu_backward fill
     floor_divide gelu gelu_backward hardshrink_backward hardsigmoid_backward hardswish
-    hardswish_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward masked_fill
-    mish_backward native_dropout_backward polar rsub softplus_backward softshrink_backward zero
+    hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_backward
+    masked_fill mish_backward native_dropout_backward polar rsub softplus_backward
+    softshrink_backward zero
 """
 RANDOM_FILLS = """
     bernoulli cauchy exponential geometric log_normal normal random uniform

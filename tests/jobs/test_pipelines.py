@@ -18,6 +18,9 @@ OPTIONS = {
     "replicated": {"local_batch": 0},
     "joined": {"plan": {}, "fully_shard": 0},
 }
+FREES_NODES = pytest.mark.xfail(
+    torch.__version__ < "2.13", reason="torch frees a custom Function's node between the two halves"
+)
 
 
 class Layers(nn.ModuleDict):
@@ -83,7 +86,7 @@ def test_one_forward_one_backward(mesh, kind):
 
 
 @pytest.mark.distributed((2, 2), names=("pp", "inner"), timeout=40)
-@pytest.mark.parametrize("kind", ["tensor", "fully sharded"])
+@pytest.mark.parametrize("kind", ["tensor", pytest.param("fully sharded", marks=FREES_NODES)])
 def test_a_schedule_that_splits_backward(mesh, kind):
     model = stage_on(mesh, kind)
     train(

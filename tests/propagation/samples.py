@@ -188,7 +188,8 @@ def _our_samples():
     fp8 = data(5, 32).to(torch.float8_e4m3fn), data(48, 32).to(torch.float8_e4m3fn).t()
     scaled = functools.partial(torch._scaled_mm, out_dtype=torch.float32)
     yield scaled, *fp8, data(1), data(1), data(48)
-    yield scaled, *fp8, data(5, 1), data(1, 48)
+    if torch.__version__ >= "2.13":  # Older ones scale by row only on a GPU.
+        yield scaled, *fp8, data(5, 1), data(1, 48)
     yield torch._int_mm, ints(9, 5, 4).char(), ints(9, 4, 6).char()
     offsets = torch.tensor([4, 12], dtype=torch.int32)
     yield torch._grouped_mm, data(12, 16), data(2, 16, 8), offsets

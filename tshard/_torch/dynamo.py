@@ -13,12 +13,15 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
+from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PHASE = "partitioner_tag"
 # In torch 2.11 a DeviceMesh cannot be an argument of a node.
 GRAPHS_HOLD_MESHES = hasattr(torch.distributed.device_mesh, "_register_distributed_opaque_types")
+# Older ones miscount a graph's outputs if it writes to an input of symbolic size, with gradients.
+WRITTEN_INPUTS_MAY_VARY = torch.__version__ >= "2.13"
 # The only error that breaks the graph while Dynamo makes an input's stand-in.
 UnsupportedInput = fake_tensor.UnsupportedFakeTensorException
 
@@ -158,6 +161,12 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
+def traced_local(name: str) -> Any:
+    """An object in the frame being traced. Torch 2.11 passes none to `run_while_tracing` code."""
+    tracer = importlib.import_module("torch._dynamo.symbolic_convert").tls.current_tx
+    return tracer.output.current_tx.symbolic_locals[name].realize().value
+
+
 @run_while_tracing
 def may_break_graph() -> bool:
     """False under `fullgraph=True`, or wherever else Dynamo must make one graph."""
@@ -214,6 +223,15 @@ def allow_in_loops(kind: type) -> None:
     module.get_tensor_storages = lambda tensor: (
         {StorageWeakRef(tensor._typed_storage())} if isinstance(tensor, kind) else usual(tensor)  # type: ignore[attr-defined, misc]
     )
+    helpers: Any = importlib.import_module("torch._higher_order_ops.utils")
+    examples_of = helpers._collect_fake_inputs
+
+    def example(item: object) -> object:
+        """In torch 2.11 this refuses subclasses too."""
+        found = item.meta.get("example_value") if isinstance(item, Node) else None
+        return found if isinstance(found, kind) else examples_of([item])[0]
+
+    helpers._collect_fake_inputs = lambda items: [example(item) for item in items]
 
 
 @cache

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 
 def flatten(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -35,3 +37,13 @@ def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """Where a module looks its parameters up. Writing here runs no hook and no check."""
     return module._parameters
+
+
+def run_first(module: torch.nn.Module, hook: Callable[..., object]) -> RemovableHandle:
+    """Register a hook, which takes keyword arguments, ahead of a module's others."""
+    handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    # Dynamo in torch 2.11 guards the hooks in the order in which they were put in the table.
+    hooks = list((table := module._forward_pre_hooks).items())
+    table.clear()
+    table.update(hooks)
+    return handle

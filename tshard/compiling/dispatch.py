@@ -78,7 +78,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     for index in call.written:
         if given := operands[index].origin.input:
             given.write()
-            _fix_if_gapped(operands[index].origin)
+            _fix_written_sizes(operands[index].origin)
     with dynamo.untraced():
         try:
             plan = plan_op(call, wanted)
@@ -90,9 +90,10 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
     return run(op, args, kwargs, wanted) if result is NotImplemented else result
 
 
-def _fix_if_gapped(given: Traced) -> None:
+def _fix_written_sizes(given: Traced) -> None:
     """Torch counts a written input's symbolic strides, then returns those of its dense clone."""
-    if torch.is_grad_enabled() and given.spec.strides != packed(given.spec).strides:
+    is_dense = given.spec.strides == packed(given.spec).strides
+    if torch.is_grad_enabled() and not (is_dense and dynamo.WRITTEN_INPUTS_MAY_VARY):
         for size in (*given.shape, *given.strides):
             sizes.fixed(size)
 

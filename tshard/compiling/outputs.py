@@ -124,6 +124,10 @@ class Replay(int):
 
     steps: Steps
 
+    def __radd__(self, offset_of_base: int) -> Replay:
+        """Torch 2.14 adds it. The steps start from the base, wherever that lies."""
+        return self
+
     def on(self, base: Tensor, shape: Sequence[int]) -> Tensor:
         if base.is_complex() != self.steps.dtype.is_complex:  # Torch has converted it.
             base = torch.view_as_real(base) if base.is_complex() else torch.view_as_complex(base)

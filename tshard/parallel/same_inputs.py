@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tshard import events
 from tshard._torch import autograd, dynamo, state_dicts
 from tshard.comm.agreement import RanksDisagree, fingerprint, gather_objects, where
-from tshard.comm.mesh import Axes, Mesh, mesh_in
+from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
 from tshard.parallel.hooks import as_pin
@@ -23,8 +23,9 @@ _CHECKED_CALLS = 2
 
 
 class _Calls:
-    def __init__(self, axes: Axes) -> None:
-        self.count, self.axes = 0, axes
+    def __init__(self, mesh: Mesh) -> None:
+        self.count, self.axes = 0, mesh.inner_axes
+        self.is_alone = mesh.count(self.axes) == 1
 
 
 def check_first_calls(model: nn.Module, mesh: Mesh) -> None:
@@ -32,22 +33,23 @@ def check_first_calls(model: nn.Module, mesh: Mesh) -> None:
     for key, hook in list((hooks := state_dicts.forward_hooks(model)[0]).items()):
         if isinstance(hook, partial) and hook.func is _before:
             del hooks[key]
-    if mesh.count(mesh.inner_axes) == 1:
+    if not mesh.inner_axes:
         return
-    hook = as_pin(partial(_before, _Calls(mesh.inner_axes)))
-    model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    hook = as_pin(partial(_before, _Calls(mesh)))
+    state_dicts.run_first(model, hook)
 
 
 def _before(calls: _Calls, model: nn.Module, args: object, kwargs: object) -> None:
     if torch.compiler.is_dynamo_compiling():
-        _while_tracing(calls, model, *leaves((args, kwargs), Tensor))
+        _while_tracing(*leaves((args, kwargs), Tensor))
     elif calls.count < _CHECKED_CALLS:
         _check(calls, model, list(leaves((args, kwargs), Tensor)))
 
 
 @dynamo.run_while_tracing
-def _while_tracing(calls: _Calls, model: nn.Module, *tensors: Tensor) -> None:
+def _while_tracing(*tensors: Tensor) -> None:
     """Only the very first call is sure to be traced on every rank."""
+    calls, model = dynamo.traced_local("calls"), dynamo.traced_local("model")
     if not calls.count:
         _check(calls, model, list(tensors))
 
@@ -66,7 +68,7 @@ def _check(calls: _Calls, model: nn.Module, tensors: list[Tensor]) -> None:
     specs = [spec_of(p) for p in parameters if spec_of(p).mesh is mesh]
     sharding = {axis for spec in specs for axis in spec.shard_axes if mesh.shape[axis] > 1}
     axes = calls.axes
-    if mesh.is_fake or mesh.coordinate is None:
+    if mesh.is_fake or mesh.coordinate is None or calls.is_alone:
         calls.count = _CHECKED_CALLS
         return
     if is_capturing(mesh.device):

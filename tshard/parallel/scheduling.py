@@ -78,7 +78,7 @@ class Hooks:
         before, after = as_pin(partial(_before, self)), as_pin(partial(_after, self))
         for module in blocks.keys() - self._handles.keys():
             self._handles[module] = [
-                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+                state_dicts.run_first(module, before),
                 module.register_forward_hook(after, always_call=True),
             ]
         return self._scheduler
