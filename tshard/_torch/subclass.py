@@ -23,6 +23,12 @@ no_torch_function = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 get_data = vars(torch._C.TensorBase)["data"].__get__
 _set_data = vars(torch._C.TensorBase)["data"].__set__
+_KEYS: Any = torch._C.DispatchKey
+_PYTHON_AND_AUTOGRAD = (
+    torch._C.DispatchKeySet(_KEYS.Python)
+    .add(_KEYS.PythonTLSSnapshot)
+    .add(_KEYS.AutogradFunctionality)
+)
 get_gradient = vars(torch._C.TensorBase)["grad"].__get__
 set_gradient = vars(torch._C.TensorBase)["grad"].__set__
 increment_version = torch._C._increment_version
@@ -118,10 +124,9 @@ def alias_counted_with(shard: Tensor, wrapper: Tensor) -> Tensor:
     is_usual = type(shard) is Tensor and not (shard.is_meta or torch.is_inference_mode_enabled())
     if not is_usual or shard.is_inference() or wrapper.is_inference():
         return shard.detach()
-    with torch._C._DisableTorchDispatch():
+    with torch._C._ExcludeDispatchKeyGuard(_PYTHON_AND_AUTOGRAD):
         alias = Tensor.detach(wrapper)
-        with torch._C._AutoDispatchBelowAutograd():
-            _set_data(alias, shard)
+        _set_data(alias, shard)
     return alias
 
 
