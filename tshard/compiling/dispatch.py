@@ -91,10 +91,10 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
 
 
 def _fix_written_sizes(given: Traced) -> None:
-    """Torch counts a written input's symbolic strides, then returns those of its dense clone."""
+    """Torch counts a written input's symbols in one pass, and a dense copy's in another."""
     is_dense = given.spec.strides == packed(given.spec).strides
-    if torch.is_grad_enabled() and not (is_dense and dynamo.WRITTEN_INPUTS_MAY_VARY):
-        for size in (*given.shape, *given.strides):
+    if not is_dense or (torch.is_grad_enabled() and not dynamo.WRITTEN_INPUTS_MAY_VARY):
+        for size in (*given.shape, *given.strides, *given.local.stride()):
             sizes.fixed(size)
 
 
