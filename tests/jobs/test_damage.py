@@ -129,3 +129,13 @@ def test_a_flipped_byte_is_harmless_or_changes_nothing(tmp_path, fixture, patter
             found.add(load())
         file.write_bytes(content)
     assert "[10.0, 11.0]" in expected and found | {expected} == {expected, None}
+
+
+def test_a_record_that_claims_to_be_a_folder_is_refused(tmp_path):
+    shutil.copytree(FIXTURES / "checkpoint-1", tmp_path, dirs_exist_ok=True)
+    file = max(tmp_path.glob("*/*.distcp"), key=lambda file: file.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[content.rindex(b"archive/data/0") - 8] ^= 0x10  # In the zip directory's attributes.
+    file.write_bytes(content)
+    with pytest.raises(tshard.CheckpointError, match="data/0 is not a plain file"):
+        tshard.load_checkpoint(tmp_path, *filled(0))

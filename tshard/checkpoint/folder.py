@@ -128,6 +128,8 @@ def _verify_pieces(file: Path, pieces: list[Any]) -> None:
             try:
                 with zipfile.ZipFile(io.BytesIO(content)) as archive:
                     for entry in archive.infolist():
+                        if entry.external_attr:  # Torch skips a "folder", and leaves garbage.
+                            raise zipfile.BadZipFile(f"{entry.filename} is not a plain file")
                         if entry.CRC:  # Torch can be told to leave it out.
                             archive.read(entry)
                 torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
