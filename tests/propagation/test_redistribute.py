@@ -127,7 +127,7 @@ def sweep(mesh, dtypes, count=None, rounds=1):
     for old, new in rng.sample(pairs, min(count or len(pairs), len(pairs))):
         if suited := [key for key, fits in fitting.items() if old in fits and new in fits]:
             launches = check_move(mesh, *rng.choice(suited), old, new, rng)
-            backends.update(launch.backend for launch in launches)
+            backends.update(launch.backend for launch in launches if launch.name != "clone")
     return backends
 
 
@@ -178,7 +178,7 @@ def test_a_move_launches_only_the_copies_that_it_needs(mesh):
         (S1, R): ["copy"],
         (S0, S1): ["copy"],
         (S1, S0): ["copy"],
-        (P, R): ["copy"],  # The source must stay as it is.
+        (P, R): ["clone"],  # The source must stay as it is.
         (R, S1): ["copy"],
     }
     if mesh.device_type == "cpu":

@@ -32,6 +32,19 @@ def test_an_alias_of_a_gradient_sees_every_backward_pass(mesh):
     assert_same(descend(*sharded), descend(weight, batch))
 
 
+@pytest.mark.parametrize("rows", [6, 4, 2])
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), tshard.Partial()])
+def test_a_whole_operand_is_cut_anew_at_each_call(mesh, rows, placement):
+    plain, whole = data(mesh, rows, 5), data(mesh, 5, rows, seed=1).t()
+    for other in (whole, place(whole, mesh, [Replicate()])):
+        for _ in range(2):
+            with events.watch() as traffic:
+                result = other - place(plain, mesh, [placement])
+            assert result.placements == (placement,) and not traffic
+            assert_same(result, other - plain)
+            other.mul_(2)
+
+
 def test_plans_follow_the_default_dtype(mesh):
     x = place(torch.arange(5, device=mesh.device_type), mesh, [Shard(0)])
     for dtype in (torch.float32, torch.float64, torch.bfloat16):

@@ -83,6 +83,15 @@ def test_positions_have_values_but_weights_have_none():
         dry_run(lambda mesh: torch.zeros(()).add_(torch.randn(3).sum()).item(), 2)
 
 
+def test_one_ranks_term_is_not_taken_for_the_sum():
+    def count_tokens(mesh):
+        terms = tshard.ShardedTensor.from_local(torch.arange(3), mesh, [tshard.Partial()])
+        return terms.full_tensor().sum().item()
+
+    with pytest.raises(RuntimeError, match="a dry run has no values"):
+        dry_run(count_tokens, 2)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

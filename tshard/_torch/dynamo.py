@@ -223,11 +223,15 @@ def allow_in_loops(kind: type) -> None:
     module.get_tensor_storages = lambda tensor: (
         {StorageWeakRef(tensor._typed_storage())} if isinstance(tensor, kind) else usual(tensor)  # type: ignore[attr-defined, misc]
     )
+
+
+@cache
+def allow_as_branch_input(kind: type) -> None:
+    """Torch 2.11 refuses subclasses among the operands of `torch.cond` and `torch.while_loop`."""
     helpers: Any = importlib.import_module("torch._higher_order_ops.utils")
     examples_of = helpers._collect_fake_inputs
 
     def example(item: object) -> object:
-        """In torch 2.11 this refuses subclasses too."""
         found = item.meta.get("example_value") if isinstance(item, Node) else None
         return found if isinstance(found, kind) else examples_of([item])[0]
 

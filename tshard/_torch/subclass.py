@@ -60,12 +60,15 @@ def kernel_of(op: Op) -> Callable[..., Any]:
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_transforming = torch._C._are_functorch_transforms_active
 
 
 def is_intercepted() -> bool:
     """Whether a mode, a tracer or forward-mode differentiation wants to see every op."""
     return (
-        torch.compiler.is_dynamo_compiling()
+        _is_dynamo_compiling()
         or forward_ad._current_level >= 0
         or bool(_dispatch_modes() or _function_modes())
     )
@@ -73,7 +76,7 @@ def is_intercepted() -> bool:
 
 def changes_products() -> bool:
     """Whether autocast or one of torch.func's transforms has a say in a product."""
-    return torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+    return _is_autocasting() or _is_transforming()
 
 
 def allow_in_foreach(cls: type[Tensor]) -> None:

@@ -98,6 +98,7 @@ def unflatten(
         prepared(mesh)
         dynamo.keep_across_graph_breaks(Placement)
         dynamo.allow_in_loops(ShardedTensor)
+        dynamo.allow_as_branch_input(ShardedTensor)
         dynamo.bind_inner_sizes_first(ShardedTensor, "_shard")
         spec = known.spec(mesh, sizes.hints(shape), sizes.hints(strides))
         shape, strides = (tuple(map(dynamo.track, each)) for each in (shape, strides))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import cmath
 import threading
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from torch import Tensor
 from tshard.comm.agreement import CHECKS_EVERY_OP
 from tshard.comm.mesh import Mesh
 from tshard.core import captures, checking, gradients, mirrors
-from tshard.core.execution import Args, Execution, Kwargs
+from tshard.core.execution import Args, Kwargs
+from tshard.core.forms import CachedExecution, Form
 from tshard.core.handlers import Handler, handler_for
 from tshard.core.planner import OpPlan, plan_on_wholes, plan_op
 from tshard.core.splitting import mesh_of_call, run_in_parts, writes_twice
@@ -34,84 +34,6 @@ from tshard.propagation.schemas import Op
 from tshard.propagation.spec import Spec
 
 MOST_PLANS = 4096
-
-
-class Form(Enum):
-    """All but the last two move nothing, so `run` carries them out itself."""
-
-    FRESH = auto()  # One new result.
-    SEVERAL = auto()  # A list or tuple of new results.
-    VIEW = auto()
-    WHOLE = auto()  # Replicated operands, and whatever new results the op gives.
-    IN_PLACE = auto()
-    LIST_IN_PLACE = auto()  # A foreach op that writes to its first list.
-    GENERAL = auto()
-    SEVERAL_WRITES = auto()
-
-
-class CachedExecution(Execution):
-    """Adds what the short forms need."""
-
-    spec: Spec  # Of the first result, as are the `strides` of its shard and its `shift`.
-    strides: tuple[int, ...]
-    shift: int
-    all_strides: list[tuple[int, ...]]  # Of each result's shard.
-    _last: tuple[object, Spec] | None = None  # The geometry and spec of a whole result.
-
-    def __init__(self, plan: OpPlan, reads_deferred: bool) -> None:
-        super().__init__(plan)
-        call, here = plan.call, self.mesh.coordinate
-        self.form = Form.SEVERAL_WRITES if len(call.written) > 1 else Form.GENERAL
-        if plan.moved or plan.settles_in_forward or plan.is_copy or reads_deferred or here is None:
-            return
-        if call.written:
-            schema = call.schema
-            if call.written == (0,) and schema.returned == schema.arguments[:1]:
-                self.form = Form.IN_PLACE
-            elif schema.name.startswith("_foreach_") and schema.written == schema.arguments[:1]:
-                self.form = Form.LIST_IN_PLACE
-        elif plan.selection is None:
-            self.form = Form.GENERAL if call.schema.is_view else Form.WHOLE
-        elif isinstance(call.result_tree, Spec):
-            self.spec, self.strides = self.outputs[0], self.outputs[0].local_strides(here)
-            if call.schema.is_view:
-                self.shift = call.shifts[0]
-                if self.spec.dtype is call.operands[0].dtype:
-                    self.form = Form.VIEW
-            elif not self.spec.dtype.is_complex:  # Else it might be lazily conjugated.
-                self.form = Form.FRESH
-        elif _gives_only_new_reals(call):
-            self.form = Form.SEVERAL
-            self.all_strides = [spec.local_strides(here) for spec in self.outputs]
-
-    def wrap_several(self, shards: Sequence[Any]) -> object:
-        results: list[Tensor | None] = []
-        for local, spec, strides in zip(shards, self.outputs, self.all_strides, strict=True):
-            if local is None:
-                results.append(None)
-            elif spec.shard_axes and local.stride() == strides and local.dtype is spec.shard_dtype:
-                results.append(wrap(Value(spec, local)))
-            else:
-                results.append(wrap(self.result(local, len(results))))
-        return results if isinstance(self.call.result_tree, list) else tuple(results)
-
-    def wrap_like_last(self, whole: Any) -> Any:
-        """Few ops give results of changing shapes, so the last one's spec nearly always fits."""
-        if self._last and self._last[0] == (whole.shape, whole.stride(), whole.dtype):
-            return wrap(Value(self._last[1], whole))
-        result = self.wrap_whole(whole)
-        is_simple = type(result) is ShardedTensor and not result.is_complex()
-        if is_simple and self.call.op.namespace == "aten":  # Whose results keep their type.
-            self._last = (whole.shape, whole.stride(), whole.dtype), result._value.spec
-        return result
-
-
-def _gives_only_new_reals(call: Call) -> bool:
-    tree = call.result_tree
-    is_new = not (call.schema.is_view or any(call.schema.returned))
-    if not (is_new and isinstance(tree, (list, tuple)) and tree):
-        return False
-    return all(isinstance(spec, Spec) and not spec.dtype.is_complex for spec in tree)
 
 
 class _OpInfo(NamedTuple):
@@ -178,6 +100,8 @@ def run(
 
     form = execution.form
     if form is _FRESH:
+        for place, move in execution.local_moves:
+            shards[place] = move(shards[place], True)
         local = execution.function(*shards, **local_kwargs)
         spec = execution.spec
         if local.stride() == execution.strides and local.dtype is spec.shard_dtype:

@@ -18,7 +18,8 @@ from tshard.kernels.matmul import may_fuse, scattered_matmul
 from tshard.propagation.placements import REPLICATE, SUM, Placement, Shard
 from tshard.propagation.spec import Spec, shard_on
 from tshard.propagation.steps import Collective
-from tshard.transfer.eager import Exchange, transfer_of
+from tshard.transfer.eager import transfer_of
+from tshard.transfer.exchange import Exchange
 
 
 def matmul(

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from tshard._torch import autograd, subclass
 from tshard._torch.autograd import Context, Function
@@ -102,7 +102,7 @@ def linear(usual: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: object
     result = _plan_forward(*map(_spec, values))
     if result is None:
         return usual(x, weight, bias)
-    if not (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
+    if not (is_grad_enabled() and any(map(_requires_grad, tensors))):
         return result.holding(_linear(*map(_shard, values)))
     if autograd.has_saved_tensor_hooks():  # A recomputation must save just what forward did.
         return usual(x, weight, bias)
@@ -129,7 +129,7 @@ class _Linear(Function):
             return (None,) * (1 + len(wanted))
         x, weight = ctx.saved_tensors
         found = None
-        if type(gradient) is ShardedTensor and not (torch.is_grad_enabled() or shortcuts.are_off()):
+        if type(gradient) is ShardedTensor and not (is_grad_enabled() or shortcuts.are_off()):
             found = _on_shards(gradient, x, weight, ctx.specs, wanted)
         return None, *(found or _op_by_op(gradient, x, weight, wanted))
 

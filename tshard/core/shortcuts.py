@@ -11,7 +11,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from tshard._torch import dynamo, subclass
 from tshard.comm.agreement import CHECKS_EVERY_OP
@@ -59,7 +59,7 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., object]:
 
     @wraps(usual)
     def method(*args: Any, **kwargs: Any) -> object:
-        records = torch.is_grad_enabled()
+        records = is_grad_enabled()
         if len(args) != count or (records and args[0].requires_grad) or are_off():
             return usual(*args, **kwargs)
         for item, allowed in zip(args, kinds):  # noqa: B905
@@ -87,7 +87,7 @@ def _along_one_dim(op: Op, usual: Callable[..., object]) -> Callable[..., object
         is_simple = len(args) == 2 and len(kwargs) == ("keepdim" in kwargs) and type(keeps) is bool
         if not is_simple or type(args[0]) is not ShardedTensor or type(args[1]) is not int:
             return usual(*args, **kwargs)
-        records = args[0].requires_grad and torch.is_grad_enabled()
+        records = args[0].requires_grad and is_grad_enabled()
         if records or are_off() or subclass.changes_products():
             return usual(*args, **kwargs)
         return run(op, (args[0], [args[1]], keeps), {})

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled, strided
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard._torch import subclass
+from tshard._torch.subclass import make_wrapper
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core import captures
 from tshard.core.value import Value
@@ -82,28 +83,37 @@ class ShardedTensor(Tensor):
 
 # These give each traced tensor members of its own, so that eager ones pay nothing for them.
 on_traced: list[Callable[[ShardedTensor], None]] = []
+_captures = captures.state
 
 
 def wrap(value: Value) -> ShardedTensor:
-    spec, is_traced = value.spec, value.is_traced
-    whole = value if is_traced else spec
-    offset = value.offset if is_traced else value.offset or None  # Torch parses None faster.
-    tensor: ShardedTensor = subclass.make_wrapper(
-        ShardedTensor, whole.shape, whole.strides, offset, None, spec.dtype, torch.strided,
+    if value.is_traced:
+        return _wrap_traced(value)
+    spec, offset = value.spec, value.offset or None  # Torch parses None faster.
+    tensor: ShardedTensor = make_wrapper(
+        ShardedTensor, spec.shape, spec.strides, offset, None, spec.dtype, strided,
         value.local.device,
     )  # fmt: skip
     tensor._value = value
-    if is_traced:
-        for dress in on_traced:
-            dress(tensor)
-    elif captures.state.current is not None:
-        captures.state.current.meet(value, is_new=True)
+    if _captures.current is not None:
+        _captures.current.meet(value, is_new=True)
+    return tensor
+
+
+def _wrap_traced(value: Value) -> ShardedTensor:
+    tensor: ShardedTensor = make_wrapper(
+        ShardedTensor, value.shape, value.strides, value.offset, None, value.spec.dtype, strided,
+        value.local.device,
+    )  # fmt: skip
+    tensor._value = value
+    for dress in on_traced:
+        dress(tensor)
     return tensor
 
 
 def wrap_alias(value: Value, base: Tensor) -> ShardedTensor:
     """An alias is an inference tensor only if its base is."""
-    if torch.is_inference_mode_enabled() == base.is_inference():
+    if is_inference_mode_enabled() == base.is_inference():
         return wrap(value)
     with torch.inference_mode(base.is_inference()):
         return wrap(value)
@@ -127,8 +137,8 @@ def become(tensor: ShardedTensor, other: ShardedTensor) -> None:
 def value_of(tensor: ShardedTensor) -> Value:
     """The value, ready to be read."""
     value = tensor._value
-    if captures.state.current is not None:
-        captures.state.current.meet(value)
+    if _captures.current is not None:
+        _captures.current.meet(value)
     return value.freshen() if value.fragile else value
 
 

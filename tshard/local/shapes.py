@@ -20,7 +20,8 @@ def view(site: Site) -> Function | None:
     if site.call.get("dtype") is not None or site.is_empty:
         return None
     shape = site.shape(site.outputs[0])
-    return lambda shard, *_: shard.view(shape)
+    sizes = shape or ((),)  # Torch parses separate numbers faster.
+    return lambda shard, *_: shard.view(*sizes)
 
 
 @local("expand new_empty new_full new_ones new_zeros", any_size=True)

@@ -1,4 +1,4 @@
-"""Transfers in eager mode, packed and unpacked by the kernels."""
+"""Transfers in eager mode: local moves and exchanges, in their planned order."""
 
 from __future__ import annotations
 
@@ -8,32 +8,17 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from tshard import events
-from tshard._torch import subclass
-from tshard.comm.collectives import DONE, Channel, Work
-from tshard.comm.mesh import Mesh, mesh_in
+from tshard.comm.mesh import mesh_in
 from tshard.events import Cause
-from tshard.kernels.backend import is_deterministic
-from tshard.kernels.boxes import Box
-from tshard.kernels.move import Reduce
 from tshard.propagation.regions import overlap
 from tshard.propagation.spec import Coordinate, Shape, Spec, partial_on
-from tshard.propagation.steps import Collective, Step, can_sum, plan_step
+from tshard.propagation.steps import Step, plan_step
 from tshard.propagation.transfers import plan_batches
-from tshard.transfer.wire import Wire, local_copy
+from tshard.transfer.exchange import Exchange
+from tshard.transfer.wire import local_copy
 
 # The value that leaves a reduction unchanged. To the other kinds every rank can give the value.
 NEUTRAL = {"sum": 0, "norm": 0, "product": 1}
-
-
-def scatters_natively(step: Step, mesh: Mesh, counts: Sequence[int]) -> bool:
-    """NCCL's reduce-scatter takes only equal pieces."""
-    return (
-        step.collective is Collective.REDUCE_SCATTER
-        and can_sum(step.reduction, step.wire_dtype)
-        and len(set(counts)) == 1
-        and mesh.has_reduce_scatter
-    )
 
 
 class LocalMove:
@@ -72,105 +57,6 @@ class LocalMove:
             return result.copy_(self(local, borrow=True))
         self._copy(local.stride())([local], [result])
         return result
-
-
-class Exchange:
-    """Steps that share one collective."""
-
-    def __init__(self, steps: tuple[Step, ...], mesh: Mesh, coordinate: Coordinate) -> None:
-        first = steps[0]
-        self.steps, self.mesh, self.axes, self.kind = steps, mesh, first.axes, first.collective
-        self.wire_dtype, self.dtype, self.scale = (
-            first.wire_dtype,
-            first.target.shard_dtype,
-            first.scale,
-        )
-        self.wire = wire = Wire(steps, coordinate)
-        shapes = [step.target.local_shape(coordinate) for step in steps]
-        self.geometry = list(zip(shapes, wire.target_strides, strict=True))
-        self.send_size, self.receive_size = sum(wire.send_counts), sum(wire.receive_counts)
-        self._pack, self._unpack = lru_cache(4)(wire.pack), lru_cache(2)(wire.unpack)
-        self._sums = self.kind is Collective.ALL_REDUCE
-        self._gathers = self.kind is Collective.ALL_GATHER
-        self.scatters_natively = scatters_natively(first, mesh, wire.send_counts)
-
-    def start(
-        self,
-        sources: Sequence[Tensor],
-        cause: Cause,
-        may_read: bool = True,
-        may_write: bool = False,
-        overlaps: bool = False,
-    ) -> Callable[[], list[Tensor]]:
-        """Pack and start the collective. It may read a source in place, or write to it, if told."""
-        if len(sources) > 1 and len({source.dtype for source in sources}) > 1:
-            sources = [source.to(self.wire_dtype) for source in sources]  # A pack reads one dtype.
-        pack, first = self._pack(tuple(map(Tensor.stride, sources))), sources[0]
-        may_use = (may_write if self._sums else may_read) and not self.wire.is_padded
-        if may_use and pack.is_identity and first.dtype is self.wire_dtype:
-            sent = first.as_strided((self.send_size,), (1,))
-        else:
-            sent = first.new_empty(self.send_size, dtype=self.wire_dtype)
-            pack(sources, [sent])
-        return self.send(sent, cause, overlaps)
-
-    def send(
-        self, sent: Tensor, cause: Cause, overlaps: bool = False
-    ) -> Callable[[], list[Tensor]]:
-        """Start the collective on a packed buffer. The function returned waits for the targets."""
-        channel = Channel(self.mesh, self.axes, cause, self.steps, overlaps)
-        if subclass.profiler._is_profiler_enabled:
-            return events.in_profiler(self.steps, partial(self._send, sent, channel))
-        return self._send(sent, channel)
-
-    def _send(self, sent: Tensor, channel: Channel) -> Callable[[], list[Tensor]]:
-        reduced = False
-        if self._sums:
-            received, reduced = sent, True
-            is_ordered = is_deterministic()
-            work = _sum_in_rank_order(sent, channel) if is_ordered else channel.all_reduce(sent)
-        elif self.scatters_natively and not is_deterministic():
-            received, reduced = sent.new_empty(self.wire.receive_counts[0]), True
-            work = channel.reduce_scatter(received, sent)
-        elif self._gathers:
-            received = sent.new_empty(self.receive_size)
-            work = channel.all_gather(received, sent)
-        else:
-            received = sent.new_empty(self.receive_size)
-            counts = self.wire.receive_counts, self.wire.send_counts
-            work = channel.all_to_all(received, sent, counts)
-        return partial(self._finish, work, sent, received, reduced)
-
-    def _finish(self, work: Work, sent: Tensor, received: Tensor, reduced: bool) -> list[Tensor]:
-        work.wait()  # `sent` had to live until now.
-        unpack, offsets = self._unpack(reduced)
-        targets = []
-        if offsets is not None and self.wire_dtype == self.dtype:
-            if self.scale != 1:
-                received.mul_(self.scale)
-            start = received.storage_offset()
-            for index, (shape, strides) in enumerate(self.geometry):
-                targets.append(received.as_strided(shape, strides, start + offsets[index]))
-            return targets
-        for shape, strides in self.geometry:
-            targets.append(received.new_empty_strided(shape, strides, dtype=self.dtype))
-        unpack([received], targets, self.scale)
-        return targets
-
-
-def _sum_in_rank_order(buffer: Tensor, channel: Channel) -> Work:
-    """An all-reduce whose result does not depend on the algorithm that the back end picks."""
-    channel = channel._replace(steps=(), overlaps=False)
-    ranks, size = channel.ranks, buffer.numel()
-    block = -(-size // ranks)
-    counts = [max(0, min(block, size - rank * block)) for rank in range(ranks)]
-    own = counts[channel.mesh.position(channel.axes)]
-    terms, total = buffer.new_empty(own * ranks), buffer.new_empty(block)
-    channel.all_to_all(terms, buffer, ([own] * ranks, counts))
-    parts = tuple(rank * own for rank in range(ranks))
-    Reduce([Box((own,), 0, (1,), 0, (1,), parts=parts)], "sum")([terms], [total])
-    buffer.copy_(channel.stack(total).flatten()[:size])
-    return DONE
 
 
 class Transfer:

@@ -23,7 +23,8 @@ from tshard.propagation.spec import Coordinate, Spec, partial_on, stride_order
 from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
 from tshard.transfer import sizes
-from tshard.transfer.eager import NEUTRAL, scatters_natively
+from tshard.transfer.eager import NEUTRAL
+from tshard.transfer.exchange import scatters_natively
 from tshard.transfer.sizes import Sizes
 
 
