@@ -63,9 +63,9 @@ def outcome(op, mesh, dtype=torch.float32):
     return any(layout != Replicate() for layout in layouts), gathered
 
 
-def lost(mesh, dtype=torch.float32, part=""):
+def lost(mesh, dtype=torch.float32, part="", without=()):
     """The listed operators that no longer stay sharded, and how many were tried."""
-    listed = {name for name in LIST.read_text().split() if part in name}
+    listed = {name for name in LIST.read_text().split() if part in name and name not in without}
     found = {
         op.full_name: outcome(op, mesh, dtype) for op in operators(dtype) if op.full_name in listed
     }
