@@ -147,7 +147,9 @@ def test_moves_between_layouts_on_triton(mesh, count):
 @pytest.mark.distributed(3, (2, 2), timeout=1800, env=TRITON)
 def test_moves_between_every_pair_of_layouts(mesh):
     dtypes = FLOATS if backend.interpreting() else DTYPES
-    assert sweep(mesh, dtypes, rounds=5 if mesh.ndim == 1 else 1).total() > 500
+    # Two axes have 10,000 pairs, which take the interpreter nearly the whole time-out.
+    count = 2500 if backend.interpreting() and mesh.ndim > 1 else None
+    assert sweep(mesh, dtypes, count, rounds=5 if mesh.ndim == 1 else 1).total() > 500
 
 
 @pytest.mark.distributed((2, 2))

@@ -108,7 +108,10 @@ def _kept_whole(model: Any) -> set[str]:
     head = getattr(model.get_output_embeddings(), "weight", None)  # It shards the logits.
     room, kept = sum(p.numel() for p in matrices.values()) / 10, set()
     for name, p in sorted(matrices.items(), key=lambda item: item[1].numel()):
-        if repeats[p.shape] == 1 and p is not head and p.numel() <= room:
+        # One outside may share the layers' shape, as BERT's last dense layer does.
+        is_outside = not any(map(str.isdigit, name.split(".")))
+        is_like_head = head is not None and p.shape == head.shape
+        if (repeats[p.shape] == 1 or is_outside) and not is_like_head and p.numel() <= room:
             room -= p.numel()
             kept.add(name)
     owners = {name.rpartition(".")[0] for name in kept}
