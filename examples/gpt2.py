@@ -1,10 +1,14 @@
 """Shard an unmodified GPT-2, generate text, fine-tune it, and compare with one process.
 
 torchrun --standalone --nproc-per-node 2 examples/gpt2.py [--random]
+
+Without a GPU for each rank, the model runs through Triton's interpreter, which shows the kernels'
+values but not their speed. Set TSHARD_KERNELS=torch to run their torch twins instead.
 """
 
 import argparse
 import copy
+import importlib.util
 import os
 import sys
 from collections import Counter
@@ -68,7 +72,8 @@ def generate(model, prompt, count=20):
     """Greedy decoding that never makes the host wait. `model.generate` gives the same tokens."""
     cache, tokens = transformers.DynamicCache(), [prompt]
     for _ in range(count):
-        logits = model(tokens[-1], past_key_values=cache).logits
+        # The cache goes by position, because transformers has renamed its keyword.
+        logits = model(tokens[-1], cache).logits
         tokens.append(logits[:, -1:].argmax(-1))
     return torch.cat(tokens, 1)[0].tolist()
 
@@ -90,24 +95,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--random", action="store_true", help="download nothing")
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
+    has_triton = importlib.util.find_spec("triton") is not None
+    uses_triton = has_triton and os.environ.get("TSHARD_KERNELS") != "torch"
+    interprets = uses_triton and device == "cpu"
+    if interprets:  # Triton reads this on import, which loading the model brings about.
+        os.environ["TRITON_INTERPRET"] = "1"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     mesh = tshard.init_device_mesh(device, (dist.get_world_size(),))
 
     single, encode, decode = load(options.random, device)
+    single.loss_type = "ForCausalLM"  # transformers cannot tell it from GPT-2's class name.
     single.eval()  # Without dropout, so that the losses compare on any device.
     sharded = tshard.shard_module(copy.deepcopy(single), mesh, PLAN)
+    if interprets:  # Only now, since the interpreter would take minutes to copy the weights.
+        os.environ["TSHARD_KERNELS"] = "triton"
     single.to(device)
     prompt, text = (torch.tensor([encode(words)], device=device) for words in (PROMPT, TEXT))
 
     whole = sum(p.nbytes for p in single.parameters())
     held = sum(p.to_local().nbytes for p in sharded.parameters())
-    say(f"{mesh.size()} ranks on {device}")
+    kernels = "Triton kernels" if uses_triton else "the kernels' torch twins"
+    say(f"{mesh.size()} ranks on {device}, with {kernels}{' in the interpreter' * interprets}")
     say(f"Parameters per rank: {held / 2**20:.1f} of {whole / 2**20:.1f} MiB ({held / whole:.1%})")
 
     tokens, wanted = generate(sharded, prompt), generate(single, prompt)
@@ -115,6 +128,11 @@ def main():
     say(f"Generated: {decode(tokens)!r}" if same_tokens else f"Got {tokens}, not {wanted}")
     say(f"Greedy tokens equal one process's: {same_tokens}")
 
+    if interprets:
+        # Its gradient's kernel runs a program for each row of the table, which takes minutes here.
+        say("The token embedding is frozen, to spare the interpreter.")
+        for model in (sharded, single):
+            model.get_input_embeddings().requires_grad_(False)
     losses, collectives = fine_tune(sharded, text)
     expected, _ = fine_tune(single, text)
     gap = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
