@@ -38,6 +38,7 @@ def test_parts(gpus):
     runtime = [f"tests/runtime/test_{name}.py" for name in ("call_sites", "random", "tensor")]
     kernels = ["move", "softmax", "norms", "philox", "embedding matmul selfcheck"]
     return [
+        Part("techniques", 200, [*ranks, "tests/gpu/test_techniques.py"], gpus=1),
         Part("graphs", 200, [*ranks, "tests/gpu/test_graphs.py"], gpus=1),
         Part("jobs", 200, [*ranks, "tests/gpu/test_jobs.py"], gpus=1),
         Part("ranks", 200, [*ranks, *runtime, "tests/runtime/test_values.py"]),

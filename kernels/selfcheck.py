@@ -12,6 +12,8 @@ from tshard.kernels.move import Copy, Reduce
 
 Sample = Callable[[], object]
 
+TWIN_ONLY = "the torch twin runs; Triton is not in use"
+
 
 class Result(NamedTuple):
     name: str
@@ -27,7 +29,7 @@ def check_all(device: torch.device | str) -> list[Result]:
     details: dict[str, list[tuple[bool, str]]] = {}
     for dtype, width in [(torch.bfloat16, 48), (torch.float32, 37)]:  # Vector and scalar loads.
         try:
-            calls = samples(device, dtype, 16, width)
+            calls = samples(device, dtype, 16, width, tuned=False)
         except Exception as error:
             return [Result("inputs", False, _describe(error))]
         for name, sample in calls.items():
@@ -52,7 +54,7 @@ def _check(sample: Sample, dtype: torch.dtype) -> tuple[bool, str]:
         return False, _describe(error)
     if all(launch.backend == "triton" for launch in launches):
         return True, "the Triton kernel equals its twin"
-    return True, "the torch twin runs; Triton is not in use"
+    return True, TWIN_ONLY
 
 
 def samples(
@@ -62,10 +64,13 @@ def samples(
     width: int,
     ranks: int = 2,
     features: int = 32,
+    tuned: bool = True,
 ) -> dict[str, Sample]:
     """A call of each kernel, as one of `ranks` makes it for a [tokens, width] shard.
 
-    The matmul's product has `features` columns. The compile tests and the benchmarks use these too.
+    The matmul's product has `features` columns. Unless `tuned`, it takes a fixed tile, since the
+    tuner may pick torch's GEMM and so leave the kernel out. The compile tests and the benchmarks
+    use these too.
     """
     generator = torch.Generator(device).manual_seed(0)
 
@@ -104,6 +109,11 @@ def samples(
         philox.fill(out, layout, (whole, 1), kind, 0.25, 1.0, stream)
         return out
 
+    def multiplied() -> Tensor:
+        is_fixed = not tuned and backend.use_triton(x)
+        tile = matmul.tiles_for(dtype.itemsize)[-1] if is_fixed else None  # The smallest.
+        return matmul.scattered_matmul(sequences, matrix, None, 1, ranks, tile)
+
     return {
         "move.Copy": lambda: moved(pack, ranks * size),
         "move.Reduce": lambda: moved(add, size),
@@ -126,7 +136,5 @@ def samples(
         "philox.fill(uniform)": lambda: filled("uniform"),
         "philox.fill(normal)": lambda: filled("normal"),
         "philox.dropout": lambda: philox.dropout(x, layout, (whole, 1), 0.1, stream),
-        "matmul.scattered_matmul": lambda: matmul.scattered_matmul(
-            sequences, matrix, None, 1, ranks
-        ),
+        "matmul.scattered_matmul": multiplied,
     }

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tshard
 from tests.oracle import assert_same, data, place, whole, with_gradients
 from tshard import Replicate, Shard
+from tshard.tools.techniques import capture
 
 pytestmark = [pytest.mark.distributed(2), pytest.mark.filterwarnings("ignore")]
 
@@ -26,18 +27,6 @@ def twins(mesh, plan=PLAN):
 
 def floats(mesh, *shape, seed=0):
     return data(mesh, *shape, seed=seed, dtype=torch.float32)
-
-
-def capture(step):
-    """Runs the step three times first."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            step()
-    with torch.cuda.graph(graph):
-        result = step()
-    return graph, result
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tshard import CostProfile, Link, events
 from tshard.comm import mesh as meshes
 from tshard.kernels.selfcheck import Result
-from tshard.tools import calibrate, doctor
+from tshard.tools import calibrate, doctor, doctor_ranks
 from tshard.tools.cli import main
 
 
@@ -29,7 +29,7 @@ def test_doctor_says_what_to_do_about_each_failure(capsys, monkeypatch):
         Result("unbuilt", False, "RuntimeError: Failed to find C compiler."),
     ]
     monkeypatch.setattr(doctor, "check_all", lambda device: results)
-    monkeypatch.setattr(doctor, "simulate", no_ranks)
+    monkeypatch.setattr(doctor_ranks, "simulate", no_ranks)
     monkeypatch.setenv("TSHARD_PROFILE", "typo")
     monkeypatch.setenv("TSHARD_KERNELS", "fast")
     assert main(["doctor", "--device", "cpu"]) == 1

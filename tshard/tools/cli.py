@@ -12,7 +12,7 @@ from tshard.tools import calibrate, doctor
 from tshard.tools import plan_command as plan
 
 _COMMANDS: dict[str, tuple[Any, str]] = {
-    "doctor": (doctor, "check this machine's versions, back ends and kernels"),
+    "doctor": (doctor, "check this machine's versions, back ends, kernels and techniques"),
     "calibrate": (calibrate, "measure a cluster's links and save a cost profile; needs torchrun"),
     "plan": (plan, "print the fastest plan for a transformers model, from its config alone"),
 }
