@@ -255,7 +255,7 @@ def _communicator_settings() -> Iterator[Finding]:
         order += ": NCCL orders the launches of concurrent communicators"
     else:
         order += ": only at 1 does NCCL promise that concurrent communicators do not deadlock"
-    if one_group == "1":
+    if one_group not in ("not set", "0"):
         one_group += ": weights are gathered and gradients summed on one communicator"
     else:
         one_group += ": gathers and gradient sums have their own communicators; at 1 all share one"
