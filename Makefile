@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TEST := .venvs/test/bin
 DEMO := .venvs/demo/bin
+UV := .venvs/uv/bin/uv
 DOUBLE := .venvs/cuda/bin/python tests/cuda/double.py
 
 # Packages are installed uncompiled, and the tests start many interpreters, so keep the bytecode.
@@ -14,7 +15,7 @@ HOST = $(if $(HAS_TOOLS),PYTHONPATH=$(CURDIR) $(PYTHON),$(TEST)/python)
 .PHONY: demo test test-cuda test-slow lint test-gpu bench test-versions host-tools
 
 demo: .venvs/demo/ready
-	$(DEMO)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/gpt2.py
+	OMP_NUM_THREADS=1 $(DEMO)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/gpt2.py
 
 test: .venvs/test/ready
 	$(TEST)/python -m pytest
@@ -44,19 +45,26 @@ bench: host-tools
 host-tools:
 	$(if $(HAS_TOOLS),@true,$(MAKE) .venvs/test/ready)
 
-test-versions: test-torch-2.11 test-torch-2.13 test-torch-newest
+test-versions: test-torch-oldest test-torch-newest
 
-torch-2.11 := torch==2.11.0 triton==3.6.0
-torch-2.13 := torch==2.13.0 triton==3.7.1
-torch-newest := --upgrade torch
+# The oldest torch that pyproject.toml allows, and whatever the index has as the newest today.
+torch-oldest := torch==$(shell sed -n 's/.*"torch>=\(.*\)",/\1/p' pyproject.toml).0
+torch-newest := torch
 
-test-torch-%: .venvs/torch-%/installed
+test-torch-%: torch-%-environment
 	.venvs/torch-$*/bin/python -m pytest
 
-.PRECIOUS: .venvs/torch-%/installed
-.venvs/torch-%/installed: pyproject.toml
-	$(PYTHON) -m venv .venvs/torch-$*
-	.venvs/torch-$*/bin/pip install --quiet $(torch-$*) --editable '.[test,trl,lightning]'
+# Torch goes in alone and first, so that no other package can hold it back. uv reads none of pip's
+# settings, so a site's constraints do not either.
+torch-%-environment: .venvs/uv/ready
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venvs/torch-$*
+	$(UV) pip install --quiet --python .venvs/torch-$* --upgrade $(torch-$*)
+	$(UV) pip freeze --quiet --python .venvs/torch-$* | grep '^torch==' | tee .venvs/torch-$*/torch.txt
+	$(UV) pip install --quiet --python .venvs/torch-$* -r .venvs/torch-$*/torch.txt --editable '.[test,trl,lightning]'
+
+.venvs/uv/ready:
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv
 	touch $@
 
 .venvs/cuda/ready: pyproject.toml constraints.txt
