@@ -14,6 +14,10 @@ KINDS = ("sum", "avg", "max", "min", "product", "norm")
 _COMBINE = {"max": torch.maximum, "min": torch.minimum, "product": torch.mul}
 _WIDE = (torch.float32, torch.float64)
 _NO_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64)  # Torch only stores these.
+# A launch takes its tensors' addresses as arguments, padded to one of these counts so that few
+# binaries serve. They change from step to step, so a table would need an upload each time.
+_ADDRESS_COUNTS = (8, 32)
+_MOST_ADDRESS_TABLES = 256  # For more tensors than that. A model's equal blocks share one move.
 
 
 class _Move:
@@ -25,7 +29,7 @@ class _Move:
         self.p = p
         self._tile = 4096 if kind == "copy" else 2048  # Elements for one program.
         self._tables: tables.Tables = {}  # By vector width.
-        self._addresses: tables.Tables = {}  # Of the last call with several sources or targets.
+        self._addresses: tables.Tables = {}  # Of calls with very many tensors.
 
     def __call__(
         self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float = 1.0
@@ -76,24 +80,38 @@ class _Move:
         vector = 16 // min(source.element_size(), target.element_size())
         rows = partial(_table, self.boxes, self._tile, vector)
         table = tables.on_device(self._tables, vector, rows, target.device)
-        addresses = None
-        if len(sources) + len(targets) > 2:
-            if target.is_cuda and backend.interpreting():
-                raise RuntimeError(
-                    "Triton's interpreter cannot move several CUDA tensors in one launch: "
-                    "unset TRITON_INTERPRET, or set TSHARD_KERNELS=torch"
-                )
-            pointers = tuple([tensor.data_ptr() for tensor in (*sources, *targets)])
-            self._addresses = {at: t for at, t in self._addresses.items() if at[1] == pointers}
-            addresses = tables.on_device(self._addresses, pointers, lambda: pointers, target.device)
+        addresses, address_table = self._addresses_of([*sources, *targets])
         tiles, dims, huge = self._geometry
         alignments = source.data_ptr() % 16, target.data_ptr() % 16
+        # A trip through fp32 would rewrite NaNs, and so spoil packed bits that are kept as floats.
+        keeps_bits = self.kind == "copy" and source.dtype is target.dtype and scale == 1
+        kind = "bits" if keeps_bits else self.kind
         self._launcher(
-            (source.dtype, target.dtype, addresses is None, *alignments),
-            tiles, source, target, table, addresses, len(self.boxes), len(sources),
-            scale, self.p, KIND=self.kind, PARTS=len(self.boxes[0].parts), DIMS=dims, HUGE=huge,
+            (kind, source.dtype, target.dtype, len(sources) + len(targets), *alignments),
+            tiles, source, target, table, addresses, address_table, len(self.boxes), len(sources),
+            scale, self.p, KIND=kind, PARTS=len(self.boxes[0].parts), DIMS=dims, HUGE=huge,
             TILE=self._tile, VECTOR=vector, num_warps=8,
         )  # fmt: skip
+
+    def _addresses_of(
+        self, tensors: Sequence[Tensor]
+    ) -> tuple[tuple[int, ...] | None, Tensor | None]:
+        """As arguments, or else as a table. One source and one target need neither."""
+        if len(tensors) == 2:
+            return None, None
+        if tensors[-1].is_cuda and backend.interpreting():
+            raise RuntimeError(
+                "Triton's interpreter cannot move several CUDA tensors in one launch: "
+                "unset TRITON_INTERPRET, or set TSHARD_KERNELS=torch"
+            )
+        pointers = tuple([tensor.data_ptr() for tensor in tensors])
+        for count in _ADDRESS_COUNTS:
+            if len(pointers) <= count:
+                return backend.opaque(pointers + (0,) * (count - len(pointers))), None
+        if len(self._addresses) > _MOST_ADDRESS_TABLES:
+            del self._addresses[next(iter(self._addresses))]
+        device = tensors[-1].device
+        return None, tables.on_device(self._addresses, pointers, lambda: pointers, device)
 
     @cached_property
     def _launcher(self) -> backend.Launcher:

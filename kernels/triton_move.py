@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tshard.kernels.triton_common import kernel, load, loop, program, reveal, store
+from tshard.kernels.triton_common import booleans, kernel, load, loop, program, reveal, store
 
 
 @triton.jit
@@ -80,8 +80,27 @@ def _tile(
     sources = source + ((source_at // VECTOR * VECTOR)[:, None] + lanes)
     targets = target + ((target_at // VECTOR * VECTOR)[:, None] + lanes)
     has_source = tl.load(box + 3) >= 0
-    total = _combine(sources, box + 7 + 3 * DIMS, mask & has_source, p, KIND, PARTS, VECTOR)
-    store(targets, tl.where(has_source, total * scale, 0.0), mask)
+    parts = box + 7 + 3 * DIMS
+    if KIND == "bits":
+        BITS: tl.constexpr = (
+            tl.int16 if source.dtype.element_ty.primitive_bitwidth == 16 else tl.int32
+        )
+        part = sources + tl.load(parts) // VECTOR * VECTOR
+        bits = tl.load(part, booleans(mask & has_source)).to(BITS, bitcast=True)
+        bits = tl.where(has_source, bits, 0).to(BITS)
+        tl.store(targets, bits.to(target.dtype.element_ty, bitcast=True), booleans(mask))
+    else:
+        total = _combine(sources, parts, mask & has_source, p, KIND, PARTS, VECTOR)
+        store(targets, tl.where(has_source, total * scale, 0.0), mask)
+
+
+@triton.jit
+def _pick(addresses, index):
+    """`addresses[index]`, for an index that is known only at run time."""
+    code = index * 0
+    for i in tl.static_range(len(addresses)):
+        code = tl.where(index == i, addresses[i], code)
+    return reveal(code)
 
 
 @kernel
@@ -90,6 +109,7 @@ def move(
     target,
     table,
     addresses,
+    address_table,
     boxes: tl.int64,
     sources: tl.int64,
     scale,
@@ -112,12 +132,15 @@ def move(
     box = table + low * WIDTH
     start = (program() - tl.load(box)) * TILE
 
-    if addresses is None:
+    if addresses is not None:
+        source_at = _pick(addresses, tl.maximum(tl.load(box + 3), 0))
+        target_at = _pick(addresses, sources + tl.load(box + 4))
+    elif address_table is not None:
+        source_at = tl.load(address_table + tl.maximum(tl.load(box + 3), 0))
+        target_at = tl.load(address_table + sources + tl.load(box + 4))
+    else:
         source_at = source.to(tl.int64)
         target_at = target.to(tl.int64)
-    else:
-        source_at = tl.load(addresses + tl.maximum(tl.load(box + 3), 0))
-        target_at = tl.load(addresses + sources + tl.load(box + 4))
     source_at += tl.load(box + 5) * (source.dtype.element_ty.primitive_bitwidth // 8)
     target_at += tl.load(box + 6) * (target.dtype.element_ty.primitive_bitwidth // 8)
 

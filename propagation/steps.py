@@ -58,6 +58,15 @@ class Step(NamedTuple):
     def wire_dtype(self) -> torch.dtype:
         return _wire_dtype(self.source, self.target, bool(self.reduced_axes))
 
+    @property
+    def scatters_natively(self) -> bool:
+        """Whether it is the back end's own reduce-scatter, for which uneven pieces are padded."""
+        return (
+            self.collective is Collective.REDUCE_SCATTER
+            and can_sum(self.reduction, self.wire_dtype)
+            and self.source.mesh.has_reduce_scatter
+        )
+
     def peers(self, coordinate: Coordinate) -> list[Coordinate]:
         return self.source.mesh.peers(coordinate, self.axes)
 
@@ -164,4 +173,6 @@ def bytes_sent(steps: Sequence[Step], coordinate: Coordinate) -> int:
         return 2 * size(coordinate, coordinate) * (len(peers) - 1) // len(peers)
     if first.collective is Collective.ALL_GATHER:
         return max(size(peer, coordinate) for peer in peers) * (len(peers) - 1)
+    if first.scatters_natively:
+        return max(size(coordinate, peer) for peer in peers) * (len(peers) - 1)
     return sum(size(coordinate, peer) for peer in peers if peer != coordinate)

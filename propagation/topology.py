@@ -19,6 +19,9 @@ class Topology:
     """
 
     device_type = "cuda"
+    # Whether the back end sums equal pieces itself, so that uneven ones are padded. A live mesh
+    # knows; without that, pieces go by all-to-all in their own sizes.
+    has_reduce_scatter = False
     most_ranks: float = 1 << 20  # Above any cluster. Costs and pictures take memory for each rank.
 
     def __init__(

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--collectives",
+        choices=["late", "early"],
+        help="run distributed tests with the unkind collectives of tests/unkind.py",
+    )
+
+
+@pytest.fixture(autouse=True)
+def collectives_as_asked(request, monkeypatch):
+    if mode := request.config.getoption("--collectives"):
+        from tests.unkind import run_unkindly
+        from tshard.tools import pytest_plugin
+
+        def run_on_mesh(test, *args, usual=pytest_plugin.run_on_mesh, **kwargs):
+            return usual(partial(run_unkindly, mode, test), *args, **kwargs)
+
+        monkeypatch.setattr(pytest_plugin, "run_on_mesh", run_on_mesh)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard.comm.mesh import mesh_of
+from tshard.comm.communicators import prepare_communicators
+from tshard.comm.mesh import Axes, Lane, Mesh, mesh_of
 from tshard.parallel import (
     experts,
     pins,
@@ -24,6 +25,7 @@ from tshard.parallel.blocks import Blocks, choose_blocks
 from tshard.parallel.gathering import Options
 from tshard.planning import applying, defaults
 from tshard.planning.plan import Plan
+from tshard.propagation.placements import Layout
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -108,6 +110,20 @@ def shard_module(
     shows_plain = bool(local_axes) and (bool(on_slices) or not (is_sharded or any(pinned)))
     precision = param_dtype, reduce_dtype
     options = Options(gathered, local_axes, shows_plain, *precision, reshard_after_forward, offload)
+    _prepare_communicators(live, layouts, gathered)
     scheduling.schedule(model, members, live, options)
     same_inputs.check_first_calls(model, live)
     return model
+
+
+def _prepare_communicators(mesh: Mesh, layouts: Mapping[str, Layout], gathered: Axes) -> None:
+    """Make every group that a step may use."""
+    of_each_parameter = {
+        tuple(axis for axis in mesh.axes if layout[axis].is_shard()) for layout in layouts.values()
+    }
+    sharding = {axis for axes in of_each_parameter for axis in axes}
+    data_parallel = tuple(a for a in mesh.axes if a in gathered or a not in sharding)
+    # A gradient's norm, and the tokens of its experts, travel along the axes that shard a weight.
+    prepare_communicators(mesh, Lane.ACTIVATIONS, [mesh.inner_axes, gathered, *of_each_parameter])
+    prepare_communicators(mesh, Lane.WEIGHTS, [tuple(a for a in gathered if a in sharding)])
+    prepare_communicators(mesh, Lane.GRADIENTS, [(mesh.local_axes and gathered) or data_parallel])

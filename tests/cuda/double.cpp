@@ -2,9 +2,12 @@
 // Device memory is host memory, kernels do nothing, and calls of interest are logged.
 // A collective acts as if every rank had sent what this one did. double.py adds the calls that
 // need only succeed.
+// The device lags as far behind the host as it may: an event is done only once the host has waited
+// for it or for a later one.
 #include <sys/mman.h>
 #include <dlfcn.h>
 #include <unistd.h>
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -28,6 +31,8 @@ static struct State {
   string log, taken;
   std::map<char*, Block> blocks;
   std::map<P, Graph*> capturing;  // Streams, and events recorded on them.
+  std::map<P, long> recorded_at;  // Events, on a clock that each record advances.
+  long now = 0, awaited = 0;
   uint64_t handles = 0x1000;
 }& S = *new State;
 static thread_local int device;
@@ -47,7 +52,10 @@ static int allocate(P* p, size_t size, int where) {
   S.blocks[(char*)*p] = {size + 1, where}; return 0;
 }
 static int release(P p) { LOCK; if (p) munmap(p, block_of(p)->size), S.blocks.erase((char*)p); return 0; }
-static int wait(const char* what, bool forbidden) { note(string("sync ") + what); return forbidden ? 900 : 0; }
+static int wait(const char* what, bool forbidden, P event = 0) {
+  LOCK; S.awaited = std::max(S.awaited, event ? S.recorded_at[event] : S.now);
+  note(string("sync ") + what); return forbidden ? 900 : 0;
+}
 // Values are garbage anyway, so large blocks stay untouched and take no memory.
 static bool is_large(size_t size) { return size > (1 << 20); }
 static int devices() {
@@ -117,11 +125,17 @@ API cudaStreamCreateWithFlags(P* s) { *s = handle(); return 0; }
 API cudaEventCreateWithFlags(P* e) { *e = handle(); return 0; }
 API cudaEventCreate(P* e) { *e = handle(); return 0; }
 API cudaEventElapsedTime(float* ms) { *ms = 1; return 0; }
-API cudaEventRecord(P e, P s) { LOCK; if (auto g = graph_of(s)) S.capturing[e] = g; else S.capturing.erase(e); return 0; }
+API cudaEventQuery(P e) { LOCK; return S.recorded_at[e] > S.awaited ? 600 : 0; }
+API cudaEventDestroy(P e) { LOCK; S.recorded_at.erase(e); return 0; }
+API cudaEventRecord(P e, P s) {
+  LOCK; S.recorded_at[e] = ++S.now;
+  if (auto g = graph_of(s)) S.capturing[e] = g; else S.capturing.erase(e);
+  return 0;
+}
 API cudaEventRecordWithFlags(P e, P s) { return cudaEventRecord(e, s); }
 API cudaStreamWaitEvent(P s, P e) { LOCK; note("stream_wait"); if (auto g = graph_of(e)) S.capturing[s] = g; return 0; }
 API cudaStreamSynchronize(P s) { return wait("stream", graph_of(s)); }
-API cudaEventSynchronize(P e) { return wait("event", graph_of(e)); }
+API cudaEventSynchronize(P e) { return wait("event", graph_of(e), e); }
 API cudaDeviceSynchronize() { return wait("device", !S.capturing.empty()); }
 API cudaStreamBeginCapture(P s) { LOCK; S.capturing[s] = new Graph{{}, (uint64_t)handle()}; return 0; }
 API cudaStreamIsCapturing(P s, int* status) { *status = !!graph_of(s); return 0; }

@@ -3,11 +3,14 @@
 import ctypes
 import json
 import socket
+import threading
+from collections import namedtuple
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tshard
 from tshard import Replicate, Shard
@@ -37,6 +40,27 @@ def both_ways(function):
             result.backward(torch.ones_like(result))
 
     return run
+
+
+LocalCall = namedtuple("LocalCall", "name args thread")
+
+
+class LocalOps(TorchDispatchMode):
+    """Lists the ops that run on shards."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    @property
+    def names(self):
+        return [call.name.partition("::")[2].partition(".")[0] for call in self.calls]
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if tshard.ShardedTensor in types:
+            return NotImplemented
+        self.calls.append(LocalCall(op.name(), args, threading.get_ident()))
+        return op(*args, **kwargs or {})
 
 
 class LoneStore(dist.Store):

@@ -5,30 +5,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tshard
-from tests.cuda.support import BF16, both_ways, collectives, logged, put, tokens
+from tests.cuda.support import BF16, LocalOps, both_ways, collectives, logged, put, tokens
 from tshard import Shard
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
     pytest.mark.parametrize("mesh", ["nccl"], indirect=True),
 ]
-
-
-class LocalOps(TorchDispatchMode):
-    """Lists the ops that run on shards."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if tshard.ShardedTensor in types:
-            return NotImplemented
-        self.names.append(op.overloadpacket.__name__)
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("back_end", ["flash", "efficient", "cudnn"])

@@ -209,3 +209,21 @@ def test_bad_reductions_are_refused():
         Reduce([box], "norm", INF)
     with pytest.raises(ValueError, match="number of parts"):
         Reduce([box, box._replace(parts=(0, 1))], "sum")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_copy_keeps_every_bit(device, dtype):
+    """Also those of NaNs, since packed codes may be stored as floats."""
+    patterns = torch.arange(2**16, device=device).to(torch.int16)
+    source = torch.stack([patterns, patterns.flip(0)], 1).view(dtype).flatten()[-(2**15) :]
+    target = torch.empty_like(source)
+    Copy([Box((len(source),), 0, (1,), 0, (1,))])([source], [target])
+    assert torch.equal(target.view(torch.int16), source.view(torch.int16))
+
+
+@pytest.mark.parametrize("count", [7, 8, 31, 32])
+def test_any_number_of_tensors_in_one_launch(device, count):
+    sources = [torch.full((3,), float(i), device=device) for i in range(count)]
+    target = torch.empty(3 * count, device=device)
+    Copy([Box((3,), 0, (1,), 3 * i, (1,), source=i) for i in range(count)])(sources, [target])
+    assert torch.equal(target, torch.cat(sources))

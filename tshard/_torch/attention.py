@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
+
+from tshard._torch import dynamo
 
 aten = torch.ops.aten
 _ALIGNMENT, _LSE_ALIGNMENT = 16, 32  # In elements: of a mask's rows, and the efficient kernel's.
@@ -47,14 +52,44 @@ def choose_backend(block: Block) -> SDPBackend:
                 cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, False)
             ),
         }
+    _settle_priorities(query.device)
     order = map(SDPBackend, torch._C._get_sdp_priority_order())
     return next((backend for backend in order if usable.get(backend)), SDPBackend.MATH)
 
 
+@cache
+def _settle_priorities(device: torch.device) -> None:
+    """Torch puts cuDNN first, on the GPUs that it suits, only when it first chooses a back end."""
+    with dynamo.untraced(), warnings.catch_warnings(), suppress(RuntimeError):
+        warnings.simplefilter("ignore")  # It explains, and raises, if all back ends are off.
+        sample = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
+        torch._fused_sdp_choice(sample, sample, sample)
+
+
 def _aligned(mask: Tensor, block: Block) -> Tensor:
-    keys = block.key.shape[2]
-    padded = F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()
-    return padded[..., :keys].expand(*block.query.shape[:3], keys)
+    return with_aligned_rows(mask).expand(*block.query.shape[:3], block.key.shape[2])
+
+
+def with_aligned_rows(mask: Tensor) -> Tensor:
+    """A copy whose rows start at multiples of 16 elements, as the fused kernels need."""
+    keys = mask.shape[-1]
+    return F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()[..., :keys]
+
+
+def as_forward_left(backend: SDPBackend, result: Tensor, query: Tensor) -> Tensor:
+    """Attention's result, in the layout that the back end's backward assumes without looking.
+
+    The efficient kernel takes the distance between rows to be `heads * head_dim`, so the result
+    must lie as [B, S, H, D]. cuDNN caches its graphs by the strides of the queries, keys and values
+    alone, so the result must nest its dims as the queries do. Flash makes its own copy.
+    """
+    if backend == SDPBackend.EFFICIENT_ATTENTION:
+        order = [0, 2, 1, 3]
+    elif backend == SDPBackend.CUDNN_ATTENTION:
+        order = sorted(range(4), key=lambda dim: -dynamo.example_of(query.stride(dim)))
+    else:
+        return result
+    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 
 def _ungrouped(block: Block) -> Block:
@@ -130,6 +165,7 @@ def _gradients(
             gradient, query, key, value, result, lse, 0.0, is_causal, attn_mask=mask, scale=scale
         )
     mask = None if mask is None else _aligned(mask, block)
+    result = as_forward_left(backend, result, query)
     tensors, lengths = (gradient, query, key, value), (query.shape[2], key.shape[2])
     unused = query.new_empty((), dtype=torch.int64)  # The seeds, which only dropout reads.
     if backend == SDPBackend.FLASH_ATTENTION:

@@ -42,6 +42,18 @@ def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return inner, dims
 
 
+def keep_backward_on_this_thread() -> None:
+    """Have this thread's backward passes run all their nodes on it, from now on.
+
+    Autograd otherwise runs a GPU's nodes on another thread, beside those of host tensors.
+    """
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def is_running_on_several_threads() -> bool:
+    return running_node() is not None and torch._C._is_multithreading_enabled()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

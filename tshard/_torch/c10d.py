@@ -62,6 +62,12 @@ def all_to_all(
     return _all_to_all(group, received, sent, *counts, _options("AllToAll", overlaps))
 
 
+def run_and_wait(start: Callable[..., Any], group: Group, received: Tensor, sent: Tensor) -> None:
+    """Run one of the collectives above on the caller's stream."""
+    if (work := start(group, False, received, sent)) is not None:
+        work.wait()
+
+
 def without_the_gil() -> AbstractContextManager[None]:
     """Dynamo's Python dispatcher would keep the GIL while a collective starts, and so deadlock
     with a gloo thread that is freeing the tensors of the one before."""
@@ -122,15 +128,42 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
+def device_in_use(group: Group, device_type: str) -> torch.device:
+    """The device that the process works on, for a thread that has chosen none."""
+    if group.bound_device_id is not None:
+        return torch.device(group.bound_device_id)
+    gpus = range(torch.cuda.device_count() if device_type == "cuda" else 0)
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # Only CUDA builds do.
+    with_context = [index for index in gpus if has_context and has_context(index)]
+    # A stray call often leaves a context on GPU 0, beside the one that `set_device` made.
+    own = [index for index in with_context if index != 0]
+    return torch.device(device_type, own[0] if len(own) == 1 else 0)
+
+
+def _nccl_options_like(options: Any, high_priority: bool) -> Any:
+    """The user's settings, without what ties the options to their own group."""
+    if not hasattr(options, "is_high_priority_stream"):  # It is another back end.
+        return None
+    copied = type(options)(high_priority or options.is_high_priority_stream)
+    copied.config, copied._timeout = options.config, options._timeout
+    return copied
+
+
 def new_group_among(
-    ranks: Sequence[int], like: dist.ProcessGroup, device: str, purpose: str = ""
+    ranks: Sequence[int],
+    like: dist.ProcessGroup,
+    device: str,
+    purpose: str = "",
+    high_priority: bool = False,
 ) -> Group:
-    """A process group of `ranks`, in that order, which only they need to ask for.
+    """A process group of `ranks`, in that order, with the back end and options of `like`.
+
+    Only those ranks need to ask for it.
 
     `new_group` sorts the ranks, and names the group by how many the caller has made before.
     """
     world = distributed_c10d._get_default_group()
-    name = f"tshard-{device}{purpose}-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
+    name = f"tshard-{device}-{purpose}-" + hashlib.sha1(repr(list(ranks)).encode()).hexdigest()
     for group, known in distributed_c10d._world.pg_names.items():
         if known == name:
             return group
@@ -147,6 +180,7 @@ def new_group_among(
             backend,
             default_store(),
             name,  # type: ignore[arg-type]
+            backend_options=_nccl_options_like(options, high_priority),
             timeout=timeout,
         )
     finally:

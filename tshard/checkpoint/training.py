@@ -115,7 +115,11 @@ def _write(doing: str, data: Path, state: dict[str, Any]) -> None:
     import torch.distributed.checkpoint as dcp
 
     try:
-        writer = dcp.FileSystemWriter(data)
+        # Copying ahead would use GPU 0's stream from a background save's thread.
+        options: dict[str, Any] = (
+            {} if job.own_group.get() is None else {"per_thread_copy_ahead": 0}
+        )
+        writer = dcp.FileSystemWriter(data, **options)
         _run(doing, dcp.save, state, storage_writer=writer)
         found = job.gathered(job.on_every_rank(doing, lambda: own_checksums(data)))
         checksums = {name: checksum for own in found for name, checksum in own.items()}

@@ -101,12 +101,8 @@ def check_generators(op: object, mesh: Mesh, generator: torch.Generator | None) 
     is_known = mesh.generators_agree and not CHECKS_EVERY_OP
     if is_known or mesh.coordinate is None or is_capturing(mesh.device):
         return
-    if generator is None:
-        module = torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
-        seed, state = module.initial_seed(), module.get_rng_state()
-    else:
-        seed, state = generator.initial_seed(), generator.get_state()
-    own = f"seed {seed}, state {fingerprint(state)[:8]}"
+    generator = generator or mesh.generator
+    own = f"seed {generator.initial_seed()}, state {fingerprint(generator.get_state())[:8]}"
     require_same(
         f"{op} needs the same random generator state on every rank",
         gather_objects(own, mesh, "comparing the ranks' random generators"),

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from tshard import events
-from tshard._torch import c10d, dynamo
-from tshard.comm.mesh import Axes, Mesh
+from tshard._torch import autograd, c10d, dynamo
+from tshard.comm.mesh import Axes, Lane, Mesh
 from tshard.propagation.steps import Step
 
 Counts = tuple[Sequence[int], Sequence[int]]  # Elements received from, and sent to, each rank.
@@ -87,15 +87,19 @@ class _GlooWork:
 class Channel(NamedTuple):
     """The ranks that differ from this one only along `axes`, and why they communicate.
 
-    A collective runs on the caller's stream, and needs no `wait()`. On a channel that `overlaps`
-    it is only started, on a stream of its own.
+    A collective runs on the caller's stream, and needs no `wait()`. On a channel with a `lane`
+    it is only started, on that lane's own stream.
     """
 
     mesh: Mesh
     axes: Axes
     cause: events.Cause
     steps: tuple[Step, ...] = ()
-    overlaps: bool = False
+    lane: Lane | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        return self.lane is not None
 
     @property
     def ranks(self) -> int:
@@ -169,6 +173,7 @@ class Channel(NamedTuple):
         if sent.is_meta:
             return DONE
         if self._must_stage(sent):
+            _require_one_backward_thread()
             there = sent.to(self.mesh.device)
             result = there if received is sent else there.new_empty(received.shape)
             self._run(start, result, there, *args).wait()
@@ -176,18 +181,17 @@ class Channel(NamedTuple):
             return DONE
         if sent.dtype not in _WIRE_DTYPES:
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
-        sums_aside = self.overlaps and self.steps and self.steps[0].reduced_axes
-        group = self.mesh.second_group(self.axes) if sums_aside else self.mesh.group(self.axes)
+        group, overlaps = self.mesh.group(self.axes, self.lane or Lane.ACTIVATIONS), self.overlaps
         if sent.is_cpu and not self.mesh.is_fake:
             received, sent = received.detach(), sent.detach()
             with c10d.without_the_gil():
-                work = start(group, self.overlaps, received, sent, *args)
+                work = start(group, overlaps, received, sent, *args)
             work = None if work is None else _GlooWork(work, received, sent)
         else:
-            work = start(group, self.overlaps, received, sent, *args)
+            work = start(group, overlaps, received, sent, *args)
         if work is None:
             return DONE
-        if self.overlaps:
+        if overlaps:
             return work
         work.wait()
         return DONE
@@ -196,6 +200,16 @@ class Channel(NamedTuple):
         sent = events.Transmission(name, self.mesh, self.axes, nbytes, self.steps, self.cause)
         for observer in events.observers:
             observer(sent)
+
+
+def _require_one_backward_thread() -> None:
+    """Two threads would start their collectives in another order on each rank."""
+    if autograd.is_running_on_several_threads():
+        raise RuntimeError(
+            "backward must communicate for a sharded tensor on the host, while another thread may "
+            "do so for the GPU. Call backward from the thread that ran forward, or inside "
+            "torch.autograd.set_multithreading_enabled(False)"
+        )
 
 
 def _on_wire(counts: Counts, dtype: torch.dtype) -> Sequence[Sequence[int]]:

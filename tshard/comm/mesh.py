@@ -6,9 +6,11 @@ import copy
 import json
 import os
 import socket
+import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
+from enum import Enum
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -22,6 +24,19 @@ from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.topology import Topology
 
 Axes = tuple[int, ...]
+
+
+class Lane(Enum):
+    """Which communicator a collective uses.
+
+    A communicator runs one collective at a time, whatever their streams. On one communicator,
+    attention's all-to-all would queue behind the next block's weights, and those behind the last
+    block's gradients.
+    """
+
+    ACTIVATIONS = "activations"  # The mesh's own groups, which also carry all that is not below.
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
 
 
 class Mesh(Topology):
@@ -44,8 +59,11 @@ class Mesh(Topology):
         self.world = world
         self.is_fake = dist.get_backend() == "fake"
         self.generators_agree = False
+        if self.coordinate is not None:  # Gloo's reduce-scatter is a whole all-reduce.
+            back_ends = dist.get_backend_config(device_mesh.get_group(0))
+            self.has_reduce_scatter = f"{self.device_type}:gloo" not in back_ends
         self._groups: dict[tuple[int, ...], Any] = {}
-        self._second_groups: dict[Axes, c10d.Group] = {}
+        self.device = world.device_of(self.device_type)
         self._variants: dict[Axes, Mesh] = {(): self}
         self._assumed = world.assumed.get(device_mesh) or world.assumed.get(
             c10d.root_of(device_mesh)
@@ -54,11 +72,14 @@ class Mesh(Topology):
             self._shared_profile()  # A bad one fails now, rather than at some later op.
 
     @property
-    def device(self) -> torch.device:
+    def generator(self) -> torch.Generator:
+        """The default generator of this rank's device."""
         if self.device_type == "cpu":
-            return torch.device("cpu")
+            return torch.default_generator
         module = torch.get_device_module(self.device_type)
-        return torch.device(self.device_type, module.current_device())
+        module.init()
+        generator: torch.Generator = module.default_generators[self.device.index]
+        return generator
 
     def survey(self) -> tuple[CostProfile, Sequence[Hashable] | None]:
         """Ask the store, which needs no collective."""
@@ -79,26 +100,36 @@ class Mesh(Topology):
             return CostProfile(**{name: Link(**link) for name, link in card["links"].items()})
         return CPU if self.device_type == "cpu" else H100_NVLINK
 
-    def group(self, axes: tuple[int, ...]) -> Any:
-        """The ranks that differ from this one only along `axes`, in row-major order."""
+    def group(self, axes: Axes, lane: Lane = Lane.ACTIVATIONS) -> c10d.Group:
+        """The ranks that differ from this one only along `axes`, in row-major order.
+
+        A lane that `add_lane` has not made falls back on the mesh's own group.
+        """
         group = self._groups.get(axes)
         if group is None:
-            assert self.coordinate is not None
-            index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
-            ranks = self.device_mesh.mesh[index].flatten().tolist()
-            own = self.device_mesh.get_group(axes[0])
-            fits = (g for g in (own, self.world.group) if dist.get_process_group_ranks(g) == ranks)
-            group = next(fits, None) or c10d.new_group_among(ranks, own, self.device_type)
-            self._groups[axes] = group
-        return group
+            group = self._groups[axes] = self._find_group(axes)
+        return group if lane is Lane.ACTIVATIONS else self.world.lanes.get((group, lane), group)
 
-    def second_group(self, axes: Axes) -> c10d.Group:
-        """The same ranks with a queue of their own, so that sums do not hold up gathers."""
-        if axes not in self._second_groups:
-            first = self.group(axes)
-            ranks = dist.get_process_group_ranks(first)
-            self._second_groups[axes] = c10d.new_group_among(ranks, first, self.device_type, "sums")
-        return self._second_groups[axes]
+    def _find_group(self, axes: Axes) -> c10d.Group:
+        assert self.coordinate is not None
+        index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
+        ranks = self.device_mesh.mesh[index].flatten().tolist()
+        of_each_axis = [self.device_mesh.get_group(axis) for axis in axes]
+        for known in (*of_each_axis, self.world.group):
+            if dist.get_process_group_ranks(known) == ranks:
+                return known
+        return c10d.new_group_among(ranks, of_each_axis[0], self.device_type)
+
+    def add_lane(self, axes: Axes, lane: Lane) -> c10d.Group:
+        """Give a lane its own group along `axes`. All of that group's ranks must call this."""
+        own = self.group(axes)
+        if lane is not Lane.ACTIVATIONS and (own, lane) not in self.world.lanes:
+            ranks, purpose = dist.get_process_group_ranks(own), f"{lane.value}-{own.group_name}"
+            # As in FSDP2, its kernels get the first free SMs, since compute will wait for them.
+            self.world.lanes[own, lane] = c10d.new_group_among(
+                ranks, own, self.device_type, purpose, high_priority=True
+            )
+        return self.group(axes, lane)
 
     def with_local_axes(self, axes: Axes) -> Mesh:
         if axes not in self._variants:
@@ -125,12 +156,6 @@ class Mesh(Topology):
         names = tuple(map(str, axes))
         ranks = self.device_mesh.mesh[index]
         return mesh_of(DeviceMesh.from_group(groups, self.device_type, ranks, mesh_dim_names=names))
-
-    @cached_property
-    def has_reduce_scatter(self) -> bool:
-        """Gloo's is a whole all-reduce."""
-        backends = dist.get_backend_config(self.device_mesh.get_group(0))
-        return f"{self.device_type}:gloo" not in backends
 
     def axis_named(self, what: str, axis: int | str) -> int:
         """An axis by its name or number. `what` names the user's call in errors."""
@@ -199,9 +224,23 @@ class World:
         self.meshes: dict[DeviceMesh, Mesh] = {}
         self.assumed: dict[DeviceMesh, _Cluster] = {}
         self.answers: Counter[tuple[int, ...]] = Counter()  # Told to outsiders, by a mesh's ranks.
+        self.lanes: dict[tuple[c10d.Group, Lane], c10d.Group] = {}  # By the mesh's own group.
+        self.warmed_groups: set[str] = set()
+        self._devices: dict[str, torch.device] = {"cpu": torch.device("cpu")}
         if dist.get_backend() != "fake":
             # Once only: if a card changed, some ranks might read the old one and some the new.
             c10d.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
+
+    def device_of(self, device_type: str) -> torch.device:
+        """This rank's device. Only the main thread's current device tells: others start at 0."""
+        if device_type == "cpu":
+            return self._devices["cpu"]
+        current = torch.get_device_module(device_type).current_device()
+        if threading.current_thread() is threading.main_thread() or current != 0:
+            self._devices[device_type] = torch.device(device_type, current)
+        elif device_type not in self._devices:
+            self._devices[device_type] = c10d.device_in_use(self.group, device_type)
+        return self._devices[device_type]
 
     def assume_cluster(
         self, device_mesh: DeviceMesh, profile: CostProfile, ranks_per_host: int | None = None

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tshard._torch import autograd
-from tshard.comm.mesh import Mesh
+from tshard.comm.mesh import Lane, Mesh
 from tshard.core import captures
 from tshard.core.tensor import ShardedTensor
 from tshard.core.value import BUCKET_BYTES, Value, batches, started
@@ -63,7 +63,8 @@ class Queue:
         """Start the move and let backward go on. Each one in flight holds a whole gradient."""
         self._join_pass()
         self._wait()
-        arriving = started(value, target, "bringing a gradient to its parameter's layout")
+        cause = "bringing a gradient to its parameter's layout"
+        arriving = started(value, target, cause, Lane.GRADIENTS)
         self._in_flight.append(arriving.freshen)
         return arriving
 
@@ -101,7 +102,8 @@ class Queue:
         for roots in batches(root for root in due if root.spec.partial_axes):
             self._wait(_MOST_IN_FLIGHT)
             moves = [(root.sent_spec(), root.spec.without_terms()) for root in roots]
-            flight = Flight(transfer_of(*moves), [r.local for r in roots], "summing gradients")
+            terms = [root.local for root in roots]
+            flight = Flight(transfer_of(*moves), terms, "summing gradients", Lane.GRADIENTS)
             known = [(root, root.spec, root.version) for root in roots]
             self._in_flight.append(partial(_arrive, flight, known))
 

@@ -17,7 +17,7 @@ from tshard._torch import autograd, dynamo, subclass
 from tshard._torch.attention import Block
 from tshard._torch.autograd import Context, Function
 from tshard.comm.collectives import Channel
-from tshard.comm.mesh import Mesh, mesh_in
+from tshard.comm.mesh import Lane, Mesh, mesh_in
 from tshard.core.conversions import join, on_mesh, redistribute, redistribute_all, to_local
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.graph_ops import registered_kernels
@@ -139,7 +139,7 @@ def _passing(division: Division, is_causal: bool, scale: float) -> Passing:
     assert mesh.coordinate is not None
     peers = mesh.peers(mesh.coordinate, axes)
     queries, keys = ([spec.local_shape(peer)[2] for peer in peers] for spec in (query, key))
-    channel = Channel(mesh, axes, "passing attention's keys and values", overlaps=True)
+    channel = Channel(mesh, axes, "passing attention's keys and values", lane=Lane.ACTIVATIONS)
     return Passing(channel, queries, keys, is_causal, scale)
 
 

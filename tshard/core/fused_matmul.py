@@ -69,6 +69,8 @@ def _fused_exchange(
     (_, stage), *rest = transfer_of((source, target)).stages
     if rest or not isinstance(stage, Exchange) or stage.kind is not Collective.REDUCE_SCATTER:
         return None
+    if stage.wire.is_padded:  # The kernel writes its pieces without gaps.
+        return None
     # By the largest shard, so that all ranks agree. Cutting the outermost dim needs no pack.
     packs = math.prod(source.largest_shard[: cut.dim]) > 1
     return stage if packs and may_fuse(left.dtype, a.device) else None

@@ -114,6 +114,31 @@ def _new_gradient(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
     return run(op, args, kwargs)
 
 
+@handles("_to_copy")
+def _to_copy(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
+    """Backward may communicate for shards that went to the host, and must do so on one thread."""
+    tensor = args[0]
+    if tensor.is_cuda and tensor.requires_grad and torch.is_grad_enabled():
+        device = kwargs.get("device")
+        if device is not None and device.type == "cpu" and spec_of(tensor).shard_axes:
+            autograd.keep_backward_on_this_thread()
+    return run(op, args, kwargs)
+
+
+@handles("copy")
+def _copy(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
+    """A copy to the host must block if tshard reads its target at once.
+
+    It does so to pass a write on to mirrors, and to turn a value into terms of a reduction.
+    """
+    target, source, *options = args
+    if any(options) and isinstance(target, ShardedTensor) and target.is_cpu and not source.is_cpu:
+        value = target._value
+        if (value.root or value).mirrors is not None or value.spec.partial_axes:
+            args = target, source
+    return run(op, args, kwargs)
+
+
 @handles("_conj _neg_view")
 def _lazy_flip(run: Run, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     kind = "conj" if op is aten._conj.default else "neg"

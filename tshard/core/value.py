@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tshard._torch import subclass
-from tshard.comm.mesh import Axes, Mesh
+from tshard.comm.mesh import Axes, Lane, Mesh
 from tshard.events import Cause
 from tshard.local.site import Deferred
 from tshard.propagation.placements import Layout
@@ -214,9 +214,9 @@ def in_mode_of(shard: Tensor) -> AbstractContextManager[object]:
     return torch.inference_mode(is_inference)
 
 
-def started(value: Value, target: Spec, cause: Cause) -> Value:
+def started(value: Value, target: Spec, cause: Cause, lane: Lane = Lane.ACTIVATIONS) -> Value:
     """The value in another layout, which arrives at its first use."""
-    finish = transfer_of((value.sent_spec(), target)).start([value.local], cause)
+    finish = transfer_of((value.sent_spec(), target)).start([value.local], cause, lane)
     result = Value.later(target, value.local, lambda: finish()[0])
     in_flight.add(result)
     return result

@@ -3,6 +3,24 @@
 Importing this registers the local forms, one file per family of ops.
 """
 
-from tshard.local import attention, networks, random, reductions, shapes, softmax, statistics
+from tshard.local import (
+    attention,
+    host_copies,
+    networks,
+    random,
+    reductions,
+    shapes,
+    softmax,
+    statistics,
+)
 
-__all__ = ["attention", "networks", "random", "reductions", "shapes", "softmax", "statistics"]
+__all__ = [
+    "attention",
+    "host_copies",
+    "networks",
+    "random",
+    "reductions",
+    "shapes",
+    "softmax",
+    "statistics",
+]

@@ -1,7 +1,8 @@
-"""Fused attention with dropout, whose kernels draw their masks by a shard's own indices.
+"""Fused attention on shards: the layouts that its kernels assume, and dropout.
 
-Each (sample, head) pair has a stretch of the generator's stream. So a shard starts where the shards
-before it end, and then the generator moves on as it would for the whole.
+The kernels draw their dropout masks by a shard's own indices. Each (sample, head) pair has a
+stretch of the generator's stream. So a shard starts where the shards before it end, and then the
+generator moves on as it would for the whole.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from tshard._torch import cuda_graphs
+from tshard._torch import attention, cuda_graphs
 from tshard.kernels.backend import is_capturing
 from tshard.local.site import Function, Site, local
 from tshard.propagation.call import map_leaves
@@ -104,8 +106,36 @@ def _define(op: Op) -> Op:
 _ON_A_SHARD = {op: _define(op) for op in (getattr(torch.ops.aten, n).default for n in _BACK_ENDS)}
 
 
-@local(" ".join(_BACK_ENDS), any_size=True)
-def with_dropout(site: Site) -> Function | None:
+@local(" ".join([*_BACK_ENDS, *(f"{name}_backward" for name in _BACK_ENDS)]), any_size=True)
+def fused_attention(site: Site) -> Function | None:
+    """An operand that moved arrives packed, which need not be how its kernel reads it."""
+    call = site.call
+    function = None if call.schema.name.endswith("backward") else _with_dropout(site)
+    arrivals = {
+        owner
+        for owner, given, read in zip(call.owners, call.operands, site.inputs, strict=True)
+        if given is not read
+    }
+    if not arrivals or site.is_empty:
+        return function
+    backend, names = getattr(SDPBackend, _back_end_of(call.schema.name)), call.schema.arguments
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False))
+        if "attn_bias" in arrivals:
+            given["attn_bias"] = attention.with_aligned_rows(given["attn_bias"])
+        if "out" in given:
+            given["out"] = attention.as_forward_left(backend, given["out"], given["query"])
+        return (function or site.op)(*given.values(), **kwargs)
+
+    return run
+
+
+def _back_end_of(name: str) -> str:
+    return name.removeprefix("_scaled_dot_product_").removesuffix("_backward").upper()
+
+
+def _with_dropout(site: Site) -> Function | None:
     query = site.inputs[0]
     if not (site.call.dropout_p and query.shard_axes):
         return None

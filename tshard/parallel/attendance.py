@@ -102,7 +102,9 @@ class Usage:
         uses_all = all(is_used.values())
         users = torch.ones(len(is_used), dtype=torch.int32, device=device)
         if not uses_all:
-            users.copy_(torch.tensor([*is_used.values()], device="cpu"))
+            # Built on the device, since a CUDA graph cannot hold a copy from pageable memory.
+            no, yes = torch.arange(2, dtype=torch.int32, device=device)
+            users = torch.stack([yes if used else no for used in is_used.values()])
         Channel(mesh, mesh.local_axes, "finding the weights that no rank used").all_reduce(users)
         if uses_all or users.is_meta or is_capturing(device):
             return

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tshard._torch import autograd, subclass
-from tshard.comm.mesh import Axes, mesh_in
+from tshard.comm.mesh import Axes, Lane, mesh_in
 from tshard.core import mirrors
 from tshard.core.conversions import gradient_layout, on_mesh, terms_of
 from tshard.core.local_axes import inner_spec, is_sharded_inside
@@ -60,11 +60,15 @@ class Gather:
         if values:
             shards, device = [value.local for value in values], mesh_in(self.specs[0]).device
             transfer = transfer_of(*zip([v.spec for v in values], self.specs, strict=True))
-            cause = "gathering a block's parameters"
+
+            def start(shards: list[Tensor]) -> Flight:
+                return Flight(transfer, shards, "gathering a block's parameters", Lane.WEIGHTS)
+
             if _is_on_host(parameters[0]):
-                self.shards = offload.upload_and(partial(transfer, cause=cause), shards, device)
+                copier = offload.copier_of(device)
+                self.shards = copier.upload_and(lambda there: start(there).finish(), shards)
             else:
-                self.shards = Flight(transfer, shards, cause).finish
+                self.shards = start(shards).finish
 
     def is_of(self, parameters: Sequence[ShardedTensor]) -> bool:
         """Whether these are the same parameters, unchanged since it started."""
@@ -151,7 +155,8 @@ class Reduction:
         ]
         shards = [term.local for term in terms]
         self._targets = [target for _, target in moves]
-        self._flight = Flight(transfer_of(*moves), shards, "summing a block's gradients")
+        cause = "summing a block's gradients"
+        self._flight = Flight(transfer_of(*moves), shards, cause, Lane.GRADIENTS)
 
     def gradients(self) -> list[Tensor | None]:
         """Waits for the first collective. What follows it goes on until the gradients are read."""
@@ -162,7 +167,7 @@ class Reduction:
         targets, first = self._targets, self._leaves[0]
         arrive = flight.finish
         if _is_on_host(first):
-            arrive = offload.download(arrive(), mesh_in(targets[0]).device)
+            arrive = offload.copier_of(mesh_in(targets[0]).device).download(arrive())
         elif flight.has_more_rounds:
             flight.advance()
         else:

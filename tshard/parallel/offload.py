@@ -11,13 +11,9 @@ from torch import Tensor
 from tshard.core.identity import take_over
 from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
+from tshard.kernels.backend import is_capturing
 
 Arrival = Callable[[], list[Tensor]]
-
-
-@cache
-def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _pinned_like(shard: Tensor) -> Tensor:
@@ -35,41 +31,68 @@ def move_to_host(parameter: ShardedTensor, device: torch.device) -> None:
         take_over(parameter, wrap(Value(value.spec, _pinned_like(shard).copy_(shard))))
 
 
-def upload_and(
-    move: Callable[[list[Tensor]], list[Tensor]], shards: Sequence[Tensor], device: torch.device
-) -> Arrival:
-    """Start copying the shards to the device, and moving them on from there."""
-    side = _side_stream(device, "up")
-    with torch.cuda.stream(side):
-        results = move([shard.to(device, non_blocking=True) for shard in shards])
-    done = side.record_event()
+class HostCopier:
+    """The copies of one device, which run on two streams of their own.
 
-    def arrive() -> list[Tensor]:
-        stream = torch.cuda.current_stream(device)
-        stream.wait_event(done)
-        for result in results:
-            result.record_stream(stream)
-        return results
+    No tensor is marked with `record_stream`. The allocator could then reuse its memory only once
+    the device had caught up with the host, which may run a whole pass ahead. Instead a stream
+    waits for the other before memory passes between them.
+    """
 
-    return arrive
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._last_upload: torch.cuda.Event | None = None
+        self._downloading: Sequence[Tensor] = ()
+
+    def upload_and(
+        self, move: Callable[[list[Tensor]], list[Tensor]], shards: Sequence[Tensor]
+    ) -> Arrival:
+        """Start copying the shards to the device, and moving them on from there."""
+        if is_capturing(self._device):
+            raise RuntimeError(
+                "a CUDA graph cannot hold a model with offload=True, whose weights and optimizer "
+                "are on the host. Run it without a capture, or shard it without offload"
+            )
+        # The results take the memory of earlier blocks, which the compute may still be reading.
+        self._up.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._up):
+            uploaded = [shard.to(self._device, non_blocking=True) for shard in shards]
+            self._last_upload = self._up.record_event()
+            results = move(uploaded)
+        done = self._up.record_event()
+
+        def arrive() -> list[Tensor]:
+            torch.cuda.current_stream(self._device).wait_event(done)
+            return results
+
+        return arrive
+
+    def download(self, shards: Sequence[Tensor]) -> Arrival:
+        """Start copying the shards to pinned memory. The function returned is a host sync."""
+        self._release_downloaded()
+        self._down.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._down):
+            copies = [_pinned_like(shard).copy_(shard, non_blocking=True) for shard in shards]
+        self._downloading, done = shards, self._down.record_event()
+
+        def arrive() -> list[Tensor]:
+            done.synchronize()
+            return copies
+
+        return arrive
+
+    def end_pass(self) -> None:
+        """Wait until the host may write to its shards again, as an EMA update would."""
+        self._release_downloaded()
+        if self._last_upload is not None:
+            self._last_upload.synchronize()
+            self._last_upload = None
+
+    def _release_downloaded(self) -> None:
+        if self._downloading:
+            torch.cuda.current_stream(self._device).wait_stream(self._down)
+            self._downloading = ()
 
 
-def wait_for_uploads(device: torch.device) -> None:
-    """After this the host may write to the shards again."""
-    _side_stream(device, "up").synchronize()
-
-
-def download(shards: Sequence[Tensor], device: torch.device) -> Arrival:
-    side = _side_stream(device, "down")
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
-        copies = [_pinned_like(shard).copy_(shard, non_blocking=True) for shard in shards]
-    for shard in shards:
-        shard.record_stream(side)
-    done = side.record_event()
-
-    def arrive() -> list[Tensor]:
-        done.synchronize()
-        return copies
-
-    return arrive
+copier_of = cache(HostCopier)

@@ -67,6 +67,10 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._calls and autograd.backward_pass_id() < 0
 
+    @property
+    def _copies_to_host(self) -> bool:
+        return self.options.offload and self.device.type == "cuda"
+
     def has_blocks(self, blocks: dict[nn.Module, Block]) -> bool:
         def outline(of: dict[nn.Module, Block]) -> object:
             return [(m, [[(id(t), n) for t, n in s] for s in b.slots]) for m, b in of.items()]
@@ -204,8 +208,9 @@ class Scheduler:
             self._drop_guess()
             if self.needs_every_rank and is_forward and output is not None:
                 self._order.end(self.mesh, self.device)
-            if self.options.offload and self.device.type == "cuda" and not torch.is_grad_enabled():
-                offload.wait_for_uploads(self.device)
+            if self._copies_to_host and is_forward:
+                offload.copier_of(self.device).end_pass()
+                autograd.keep_backward_on_this_thread()  # Hooks of host leaves may communicate.
             if last is not None and self._token.requires_grad and torch.is_grad_enabled():
                 return _tied(last, self._token, output)
             return output
@@ -295,6 +300,8 @@ class Scheduler:
         while self._reductions:
             self._reductions.popleft().wait()
         self._backward_passes.clear()
+        if self._copies_to_host:
+            offload.copier_of(self.device).end_pass()
 
 
 def _tied(visit: Visit, token: Tensor, output: object) -> object:

@@ -114,21 +114,18 @@ class Program:
 
     def _replaying(self, node: Node, instruction: Instruction) -> Instruction:
         """The instruction, with the generator as it was at the first run of its random op."""
-        slot, device = (
-            self._states[self._repeats.get(node, node)],
-            mesh_in(node.operation.results[0]).device,
-        )
-        module = torch if device.type == "cpu" else torch.get_device_module(device)
+        slot = self._states[self._repeats.get(node, node)]
+        generator = mesh_in(node.operation.results[0]).generator
 
         def first(registers: Registers) -> None:
-            registers[slot] = module.get_rng_state()
+            registers[slot] = generator.get_state()
             instruction(registers)
 
         def again(registers: Registers) -> None:
-            now = module.get_rng_state()
-            module.set_rng_state(registers[slot])
+            now = generator.get_state()
+            generator.set_state(registers[slot])
             instruction(registers)
-            module.set_rng_state(now)
+            generator.set_state(now)
 
         return again if node in self._repeats else first
 

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from tshard.comm.mesh import mesh_in
+from tshard.comm.mesh import Lane, mesh_in
 from tshard.events import Cause
 from tshard.propagation.regions import overlap
 from tshard.propagation.spec import Coordinate, Shape, Spec, partial_on
@@ -109,7 +109,7 @@ class Transfer:
         return shards
 
     def start(
-        self, shards: Sequence[Tensor], cause: Cause, donate: bool = False
+        self, shards: Sequence[Tensor], cause: Cause, lane: Lane, donate: bool = False
     ) -> Callable[[], list[Tensor]]:
         """Leave the last collective in flight until the function returned is called."""
         exchanges = [i for i, (_, stage) in enumerate(self.stages) if isinstance(stage, Exchange)]
@@ -121,7 +121,7 @@ class Transfer:
         members, stage = self.stages[last]
         assert isinstance(stage, Exchange)
         # Unless it is ours, a source may change before the collective has read it.
-        wait = stage.start([moved[i] for i in members], cause, donate, donate, overlaps=True)
+        wait = stage.start([moved[i] for i in members], cause, donate, donate, lane)
         others = {i: shard for i, shard in enumerate(moved) if i not in members}
 
         def finish() -> list[Tensor]:
@@ -138,7 +138,10 @@ class Flight:
     A round is all that needs no result of another collective. Every rank calls the same methods.
     """
 
-    def __init__(self, transfer: Transfer, shards: Sequence[Tensor], cause: Cause) -> None:
+    def __init__(
+        self, transfer: Transfer, shards: Sequence[Tensor], cause: Cause, lane: Lane
+    ) -> None:
+        self._lane = lane
         self._stages, self._shards, self._cause = transfer.stages, list(shards), cause
         self._running: list[tuple[tuple[int, ...], Callable[[], list[Tensor]]]] = []
         self._ours: set[int] = set()
@@ -165,7 +168,7 @@ class Flight:
                 shards[members[0]] = stage(shards[members[0]])
             else:
                 sources, may_write = [shards[i] for i in members], self._ours.issuperset(members)
-                wait = stage.start(sources, self._cause, True, may_write, overlaps=True)
+                wait = stage.start(sources, self._cause, True, may_write, self._lane)
                 self._running.append((members, wait))
                 busy.update(members)
                 for member in members:  # Its buffer holds what the collective needs.

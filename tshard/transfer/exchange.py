@@ -11,24 +11,14 @@ from torch import Tensor
 from tshard import events
 from tshard._torch import subclass
 from tshard.comm.collectives import DONE, Channel, Work
-from tshard.comm.mesh import Mesh
+from tshard.comm.mesh import Lane, Mesh
 from tshard.events import Cause
 from tshard.kernels.backend import is_deterministic, note
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Reduce
 from tshard.propagation.spec import Coordinate, Shape, dense_strides
-from tshard.propagation.steps import Collective, Step, can_sum
+from tshard.propagation.steps import Collective, Step
 from tshard.transfer.wire import Wire
-
-
-def scatters_natively(step: Step, mesh: Mesh, counts: Sequence[int]) -> bool:
-    """NCCL's reduce-scatter takes only equal pieces."""
-    return (
-        step.collective is Collective.REDUCE_SCATTER
-        and can_sum(step.reduction, step.wire_dtype)
-        and len(set(counts)) == 1
-        and mesh.has_reduce_scatter
-    )
 
 
 class Exchange:
@@ -49,7 +39,7 @@ class Exchange:
         self._pack, self._unpack = lru_cache(4)(wire.pack), lru_cache(2)(wire.unpack)
         self._sums = self.kind is Collective.ALL_REDUCE
         self._gathers = self.kind is Collective.ALL_GATHER
-        self.scatters_natively = scatters_natively(first, mesh, wire.send_counts)
+        self.scatters_natively = first.scatters_natively
         self._bare_strides = self._find_bare_strides(first.source.local_shape(coordinate))
 
     def _find_bare_strides(self, held: Shape) -> Shape | None:
@@ -71,29 +61,32 @@ class Exchange:
         cause: Cause,
         may_read: bool = True,
         may_write: bool = False,
-        overlaps: bool = False,
+        lane: Lane | None = None,
     ) -> Callable[[], list[Tensor]]:
-        """Pack and start the collective. It may read a source in place, or write to it, if told."""
+        """Pack and start the collective. It may read a source in place, or write to it, if told.
+
+        With a `lane` it runs beside the compute.
+        """
         if len(sources) > 1 and len({source.dtype for source in sources}) > 1:
             sources = [source.to(self.wire_dtype) for source in sources]  # A pack reads one dtype.
         strides, first = tuple(map(Tensor.stride, sources)), sources[0]
-        may_use = (may_write if self._sums else may_read) and not self.wire.is_padded
+        may_use = may_write if self._sums else may_read
         is_bare = strides[0] == self._bare_strides and first.dtype is self.wire_dtype
         if is_bare and not first.is_meta:  # A dry run would take a term's clone for the sum.
-            return self.send(first if may_use else _cloned(first), cause, overlaps, True)
+            return self.send(first if may_use else _cloned(first), cause, lane, True)
         pack = self._pack(strides)
         if may_use and pack.is_identity and first.dtype is self.wire_dtype:
             sent = first.as_strided((self.send_size,), (1,))
         else:
             sent = first.new_empty(self.send_size, dtype=self.wire_dtype)
             pack(sources, [sent])
-        return self.send(sent, cause, overlaps)
+        return self.send(sent, cause, lane)
 
     def send(
-        self, sent: Tensor, cause: Cause, overlaps: bool = False, is_bare: bool = False
+        self, sent: Tensor, cause: Cause, lane: Lane | None = None, is_bare: bool = False
     ) -> Callable[[], list[Tensor]]:
         """Start the collective on a packed buffer. The function returned waits for the targets."""
-        channel = Channel(self.mesh, self.axes, cause, self.steps, overlaps)
+        channel = Channel(self.mesh, self.axes, cause, self.steps, lane)
         if subclass.profiler._is_profiler_enabled:
             return events.in_profiler(self.steps, partial(self._send, sent, channel, is_bare))
         return self._send(sent, channel, is_bare)
@@ -149,12 +142,12 @@ def _arrived(work: Work, sent: Tensor, received: Tensor) -> list[Tensor]:
 
 def _sum_in_rank_order(buffer: Tensor, channel: Channel) -> Work:
     """An all-reduce whose result does not depend on the algorithm that the back end picks."""
-    buffer, channel = buffer.view(-1), channel._replace(steps=(), overlaps=False)
+    buffer, channel = buffer.view(-1), channel._replace(steps=(), lane=None)
     ranks, size = channel.ranks, buffer.numel()
     block = -(-size // ranks)
     counts = [max(0, min(block, size - rank * block)) for rank in range(ranks)]
     own = counts[channel.mesh.position(channel.axes)]
-    terms, total = buffer.new_empty(own * ranks), buffer.new_empty(block)
+    terms, total = buffer.new_empty(own * ranks), buffer.new_zeros(block)
     channel.all_to_all(terms, buffer, ([own] * ranks, counts))
     parts = tuple(rank * own for rank in range(ranks))
     Reduce([Box((own,), 0, (1,), 0, (1,), parts=parts)], "sum")([terms], [total])

@@ -24,7 +24,6 @@ from tshard.propagation.steps import Collective, Step
 from tshard.propagation.transfers import plan_batches
 from tshard.transfer import sizes
 from tshard.transfer.eager import NEUTRAL
-from tshard.transfer.exchange import scatters_natively
 from tshard.transfer.sizes import Sizes
 
 
@@ -184,21 +183,25 @@ def _exchange(moves: Sequence[_Move]) -> list[Held]:
     mesh, kind, peers = mesh_in(step.source), step.collective, step.peers(here)
     channel = Channel(mesh, step.axes, "a compiled graph")
     receivers = [here] if kind in (Collective.ALL_REDUCE, Collective.ALL_GATHER) else peers
-    sent = _joined([move.message(peer) for peer in receivers for move in moves])
-    sent = sent.to(step.wire_dtype).contiguous()
     incoming = [sum(move.count(peer, here) for move in moves) for peer in peers]
     outgoing = [sum(move.count(here, peer) for move in moves) for peer in receivers]
+    scatters = step.scatters_natively and not is_deterministic()
+    takes_equal_pieces = scatters or kind is Collective.ALL_GATHER
+    longest = max(*incoming, *outgoing, key=sizes.hint)
+    pieces = []
+    for peer, count in zip(receivers, outgoing, strict=True):
+        pieces += [move.message(peer) for move in moves]
+        if takes_equal_pieces and sizes.hint(count) < sizes.hint(longest):
+            pieces.append(pieces[-1].new_zeros(longest - count))
+    sent = _joined(pieces).to(step.wire_dtype).contiguous()
     if kind is Collective.ALL_REDUCE:
         return _unpack(moves, _all_reduce(sent, channel), [here], outgoing)
     if kind is Collective.ALL_GATHER:
-        longest = max(incoming, key=sizes.hint)
-        if sizes.hint(outgoing[0]) < sizes.hint(longest):
-            sent = torch.cat([sent, sent.new_zeros(longest - outgoing[0])])
         received = channel.traced("all_gather_into_tensor", sent, len(peers))
         return _unpack(moves, received, peers, [longest] * len(peers))
-    if scatters_natively(step, mesh, sizes.hints(outgoing)) and not is_deterministic():
+    if scatters:
         received = channel.traced("reduce_scatter_tensor", sent, "sum", len(peers))
-        return _unpack(moves, received, [here], outgoing[:1])
+        return _unpack(moves, received, [here], [longest])
     received = channel.traced_all_to_all(sent, (incoming, outgoing))
     return _unpack(moves, received, peers, incoming)
 
@@ -220,7 +223,8 @@ def _unpack(
         for move, own in zip(moves, terms, strict=True):
             if regions := move.regions(sender, move.here):
                 count = move.count(sender, move.here)
-                is_all = len(moves) == len(senders) == 1
+                is_alone = len(moves) == len(senders) == 1
+                is_all = is_alone and sizes.hint(count) == sizes.hint(slot)
                 flat = received if is_all else received.narrow(0, start, count)
                 own.setdefault(regions[1], []).append(flat)
                 start = start + count

@@ -103,10 +103,13 @@ class Wire:
         else:
             self.send_counts = [count(coordinate, peer) for peer in self._receivers]
             self.receive_counts = [count(peer, coordinate) for peer in self._senders]
-        self.is_padded = gathers and self.send_counts[0] < max(self.receive_counts)
-        if gathers:
-            self.send_counts = [max(self.receive_counts)]
-            self.receive_counts = self.send_counts * len(self._senders)
+        # NCCL's gathers and scatters take only equal pieces, so shorter ones end in zeros.
+        self._unpadded_counts = self.send_counts
+        if gathers or first.scatters_natively:
+            longest = max(*self.send_counts, *self.receive_counts)
+            self.send_counts = [longest] * len(self._receivers)
+            self.receive_counts = [longest] * len(self._senders)
+        self.is_padded = self.send_counts != self._unpadded_counts
 
     def _lay_out(self, message: Message, start: int) -> list[tuple[int, Block, Side]]:
         placed = []
@@ -159,7 +162,14 @@ class Wire:
                 for tensor, block, side in self._lay_out(message, starts[place])
             ]
 
-        return Copy(self._across(self.steps[0].axes if len(self._receivers) > 1 else (), boxes_of))
+        messages = self._across(self.steps[0].axes if len(self._receivers) > 1 else (), boxes_of)
+        slots = zip(starts, self._unpadded_counts, self.send_counts, strict=False)
+        zeros = [
+            Box((padded - used,), 0, (1,), start + used, (1,), source=-1)
+            for start, used, padded in slots
+            if padded > used
+        ]
+        return Copy(messages + zeros)
 
     def _arrivals(self, already_reduced: bool) -> list[Box]:
         """Ranks that differ only along reduced axes send the same blocks: the parts of one box."""
