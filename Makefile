@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 HAS_TOOLS = $(shell $(PYTHON) -c "import torch, pytest" 2>/dev/null && echo yes)
 HOST = $(if $(HAS_TOOLS),PYTHONPATH=$(CURDIR) $(PYTHON),$(TEST)/python)
 
-.PHONY: demo test test-cuda test-slow lint test-gpu bench test-versions host-tools
+.PHONY: demo docs test test-cuda test-slow lint test-gpu bench test-versions host-tools
 
 demo: .venvs/demo/ready
 	OMP_NUM_THREADS=1 $(DEMO)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/gpt2.py
@@ -35,6 +35,9 @@ lint: .venvs/test/ready
 	rm -rf build/layers && mkdir -p build/layers && cp -RL tshard build/layers
 	touch build/layers/tshard/kernels/__init__.py
 	cd build/layers && ../../$(TEST)/lint-imports --no-cache ../../pyproject.toml
+
+docs: .venvs/test/ready
+	$(TEST)/mkdocs build --strict --site-dir build/site
 
 test-gpu: host-tools
 	$(HOST) bench/run.py tests

@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tshard
-from tests.jobs import support
-from tests.runtime.test_operators import UNCOMPARABLE
+from tests import models
+from tests.core.test_operators import UNCOMPARABLE
 
 LIBRARIES = {"tshard": tshard, "DTensor": dtensor}
 SAMPLES = 4
@@ -90,7 +90,7 @@ def check_operator(index, name, mesh):
 
 
 def with_placed_parameters(library, mesh, model, build, cuts_tables):
-    plan, placed = support.plan_for(build, model, ["tp"]), {}  # Tied weights stay tied.
+    plan, placed = models.plan_for(build, model, ["tp"]), {}  # Tied weights stay tied.
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if parameter not in placed:
@@ -104,7 +104,7 @@ def with_placed_parameters(library, mesh, model, build, cuts_tables):
 
 def check_model(build, cuts_tables, name, mesh):
     """The loss and the gradients, with the weights cut as for tensor parallel."""
-    plain, batch = build(), next(support.batches_for(build))
+    plain, batch = build(), next(models.batches_for(build))
     twin, found = copy.deepcopy(plain), []
     for model in (with_placed_parameters(LIBRARIES[name], mesh, twin, build, cuts_tables), plain):
         loss = model(**batch).loss
@@ -140,7 +140,7 @@ def collectives_in_a_layer(way, mesh):
         if way == "DTensor, tuned by hand":
             model = llamas.DTensor(model, mesh).model
         else:
-            model = with_placed_parameters(LIBRARIES[way], mesh, model, support.llama, False)
+            model = with_placed_parameters(LIBRARIES[way], mesh, model, models.llama, False)
 
         def forward():
             logits = model(llamas.batch(size, "cpu")[0], use_cache=False).logits
@@ -154,7 +154,7 @@ def collectives_in_a_layer(way, mesh):
 
 
 def main():
-    builds = list(support.TENSOR_PLANS)
+    builds = list(models.TENSOR_PLANS)
     groups = {
         "Models": {build.__name__: partial(check_model, build, True) for build in builds},
         "With whole embeddings": {b.__name__: partial(check_model, b, False) for b in builds},

@@ -35,14 +35,14 @@ class Part(NamedTuple):
 def test_parts(gpus):
     """These time nothing, so they run side by side. Most of their time is Triton's compiling."""
     ranks = [*PYTEST, "--tshard-share-gpu"] if 0 < gpus < 4 else PYTEST
-    runtime = [f"tests/runtime/test_{name}.py" for name in ("call_sites", "random", "tensor")]
+    runtime = [f"tests/core/test_{name}.py" for name in ("call_sites", "random", "tensor")]
     kernels = ["move", "softmax", "norms", "philox", "embedding matmul selfcheck"]
     return [
         Part("techniques", 200, [*ranks, "tests/gpu/test_techniques.py"], gpus=1),
         Part("graphs", 200, [*ranks, "tests/gpu/test_graphs.py"], gpus=1),
         Part("jobs", 200, [*ranks, "tests/gpu/test_jobs.py"], gpus=1),
-        Part("ranks", 200, [*ranks, *runtime, "tests/runtime/test_values.py"]),
-        Part("training", 200, [*ranks, "tests/jobs/test_training.py"]),
+        Part("ranks", 200, [*ranks, *runtime, "tests/core/test_values.py"]),
+        Part("training", 200, [*ranks, "tests/parallel/test_training.py"]),
         *(
             Part(names[0], 200, [*PYTEST, *(f"tests/kernels/test_{n}.py" for n in names), *only])
             for names in map(str.split, kernels)

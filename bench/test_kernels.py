@@ -20,8 +20,9 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tshard
+from bench import compile_targets
 from bench.kernel_tools import Report, Stopwatch, in_turn, local_passes
-from tshard.kernels import backend, selfcheck, targets
+from tshard.kernels import backend, selfcheck
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
@@ -274,7 +275,7 @@ def test_op(measure, report, mesh, op, library):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_counts(report, kernel):
     call = sample(kernel, torch.bfloat16)
-    with targets.compile_for("sm_90") as binaries, backend.record() as launches:
+    with compile_targets.compile_for("sm_90") as binaries, backend.record() as launches:
         call()
     used = binaries[0].resources()
     report.add(

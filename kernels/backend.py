@@ -25,7 +25,7 @@ class Launch(NamedTuple):
 
 
 recordings: list[list[Launch]] = []
-# While targets.compile_for is open, kernels go to this function and do not run.
+# While bench/compile_targets.py's `compile_for` is open, kernels go here and do not run.
 interceptors: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
 # While a graph is traced, this function may name an op to call in place of a kernel.
 stand_ins: list[Callable[[Any, Tensor], Callable[..., Any] | None]] = []

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Pieces that all Triton kernels share. Only triton_*.py and targets.py import Triton."""
+"""Pieces that all Triton kernels share. Only triton_*.py import Triton at the top."""
 
 import inspect
 

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import tshard
-from tests.jobs import own_batches, support, test_experts
+from tests import models
 from tests.oracle import assert_same, data, place, with_gradients
+from tests.parallel.expert import test_moe
+from tests.parallel.fsdp import own_batches
 from tests.unkind import MODES, unkind
 from tshard import Partial, Shard, ShardedTensor
 
@@ -38,7 +40,7 @@ def joined_batch(mesh):
 
 
 def tensor_parallel(mesh):
-    support.compare(support.smollm, mesh, ["sp"], config=ONE_LAYER)
+    models.compare(models.smollm, mesh, ["sp"], config=ONE_LAYER)
 
 
 def context_parallel(mesh):
@@ -52,7 +54,7 @@ def context_parallel(mesh):
 
 
 def expert_parallel(mesh):
-    test_experts.compare(mesh, test_experts.qwen, test_experts.BY_EXPERT, [Shard(0)])
+    test_moe.compare(mesh, test_moe.qwen, test_moe.BY_EXPERT, [Shard(0)])
 
 
 def spatial_parallel(mesh):

@@ -2,7 +2,7 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tshard import members as _members  # noqa: F401  (Completes the tensor's class.)
+from tshard import tensor_methods as _members  # noqa: F401
 from tshard.checkpoint.export import full_state_dict, save_safetensors
 from tshard.checkpoint.job import CheckpointError
 from tshard.checkpoint.materialize import init_parameters
@@ -20,16 +20,16 @@ from tshard.core.creation import (
     shard_batch,
     zeros,
 )
-from tshard.core.execution import GatherWarning
-from tshard.core.fused_matmul import matmul
+from tshard.core.dispatch.execution import GatherWarning
+from tshard.core.fastpath.fused_matmul import matmul
 from tshard.core.tensor import ShardedTensor
 from tshard.display.pictures import draw
-from tshard.integrations import pretrained as _pretrained  # noqa: F401  (Adds its hooks.)
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
-from tshard.integrations.entries import from_pretrained, prepare
-from tshard.modules import shard_module
-from tshard.parallel.scheduling import no_sync
-from tshard.parallel.styles import distribute_module
+from tshard.integrations.huggingface import model_methods as _pretrained  # noqa: F401
+from tshard.integrations.prepare import from_pretrained, prepare
+from tshard.model_sharding import shard_module
+from tshard.parallel.fsdp.hooks import no_sync
+from tshard.parallel.tensor.styles import distribute_module
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
 from tshard.propagation import (
@@ -46,6 +46,8 @@ from tshard.propagation.graph.search import MemoryBudgetError
 from tshard.tools.dry_run import dry_run
 from tshard.tools.explain import explain
 from tshard.tools.simulate import simulate
+
+__version__ = "0.2.0"
 
 DTensor = ShardedTensor
 

@@ -16,9 +16,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.checkpoint.materialize import init_parameters, meta_names
-from tshard.integrations.front_ends import data_mesh, may_skip_sums, plain, require_methods
-from tshard.integrations.pretrained import is_sharded
-from tshard.parallel.scheduling import no_sync
+from tshard.integrations.huggingface.model_methods import is_sharded
+from tshard.integrations.trainers import data_mesh, may_skip_sums, plain, require_methods
+from tshard.parallel.fsdp.hooks import no_sync
 
 __all__ = ["FabricStrategy", "TrainerStrategy"]
 

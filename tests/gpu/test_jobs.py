@@ -10,10 +10,10 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tshard
-from tests.jobs import own_batches
 from tests.oracle import assert_same, data, place, with_gradients
+from tests.parallel.fsdp import own_batches
 from tshard import Shard
-from tshard.core import context
+from tshard.parallel.context import attention
 from tshard.propagation.context import Way, divisions
 
 pytestmark = [pytest.mark.distributed(2), pytest.mark.filterwarnings("ignore")]
@@ -59,7 +59,7 @@ def test_attention_by_position(mesh, monkeypatch, back_end, way, length, mask):
     def choose(*args):
         return next(d for d in divisions(*args) if (d.way is Way.TRADE) == (way is Way.TRADE))
 
-    monkeypatch.setattr(context, "divide", choose)
+    monkeypatch.setattr(attention, "divide", choose)
     options = {"is_causal": mask == "causal"}
     if mask == "padded":
         options["attn_mask"] = (torch.arange(length, device="cuda") < 70).view(1, 1, 1, -1)

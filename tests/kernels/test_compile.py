@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
+from bench.compile_targets import TARGETS, compile_for
 from tests.kernels.support import strided
 from tshard.kernels import backend, embedding, matmul, norms, philox, softmax
 from tshard.kernels.boxes import Box, Span
 from tshard.kernels.move import KINDS, Copy, Reduce
 from tshard.kernels.selfcheck import samples
-from tshard.kernels.targets import TARGETS, compile_for
 
 LONE_HALF = re.compile(r"\b(ld|st)\.global\.b16")
 

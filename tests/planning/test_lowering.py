@@ -12,7 +12,7 @@ import tshard
 from tests.planning.support import Program, assert_close, check_lowered, mlp, whole
 from tshard import Replicate, Shard, complete_plan
 from tshard.comm.mesh import mesh_of
-from tshard.core import dispatch
+from tshard.core.dispatch import eager
 from tshard.planning.capture import capture
 from tshard.planning.plan import Entry
 from tshard.planning.solving import summarise
@@ -163,8 +163,8 @@ def test_no_op_is_dispatched(mesh, monkeypatch):
     model, x = mlp(), torch.randn(8, 16)
     lowered = complete_plan(model, mesh, (x,), {"0.weight": Shard(0)}).lower(model)
     lowered(x)
-    seen, run = [], dispatch.run
-    monkeypatch.setattr(dispatch, "run", lambda op, *rest: seen.append(op) or run(op, *rest))
+    seen, run = [], eager.run
+    monkeypatch.setattr(eager, "run", lambda op, *rest: seen.append(op) or run(op, *rest))
     lowered(x).backward(torch.ones(8, 16))
     assert set(seen) <= {torch.ops.aten.detach.default}  # Autograd's, to store each gradient.
 

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tshard
-from tests.jobs.support import llama
+from tests.models import llama
 from tshard import Replicate, Shard, dry_run, simulate
 from tshard.propagation import CPU, H100_NVLINK
 

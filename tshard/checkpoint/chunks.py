@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tshard.checkpoint.job import CheckpointError
 from tshard.comm.mesh import mesh_in
-from tshard.core import mirrors, quantised
+from tshard.core import mirrors
+from tshard.core.interop import quantised
 from tshard.core.tensor import ShardedTensor, spec_of, wrap
 from tshard.core.value import Value, settled
 from tshard.propagation.regions import runs

@@ -14,7 +14,7 @@ from tshard.checkpoint import huggingface, job
 from tshard.checkpoint.chunks import chunks_to_fill, require_storable
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize
-from tshard.parallel.placing import names_by_tensor
+from tshard.parallel.place_params import names_by_tensor
 from tshard.propagation.spec import Shape
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"

@@ -14,11 +14,11 @@ from tshard._torch import autograd, dynamo
 from tshard.compiling import shapes
 from tshard.compiling.site import TracedSite, function_for
 from tshard.compiling.value import Traced, ViewOp, traced
-from tshard.core import gradients
-from tshard.core.execution import Args, Execution, Kwargs
-from tshard.core.handlers import handler_for
-from tshard.core.planner import OpPlan, plan_on_wholes, plan_op
-from tshard.core.splitting import mesh_of_call, run_in_parts, writes_twice
+from tshard.core.autograd import leaf_hooks
+from tshard.core.dispatch.execution import Args, Execution, Kwargs
+from tshard.core.dispatch.handlers import handler_for
+from tshard.core.dispatch.op_plan import OpPlan, plan_on_wholes, plan_op
+from tshard.core.dispatch.split_call import mesh_of_call, run_in_parts, writes_twice
 from tshard.core.tensor import ShardedTensor
 from tshard.core.value import Value
 from tshard.kernels.graph_ops import registered_kernels
@@ -73,7 +73,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
         else:
             operands.append(Traced.whole(tensor, mesh))
             if tensor.requires_grad:
-                gradients.watch_plain(tensor)
+                leaf_hooks.watch_plain(tensor)
     call = _example_call(op, args, kwargs, [value.spec for value in operands])
     for index in call.written:
         if given := operands[index].origin.input:

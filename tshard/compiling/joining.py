@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from tshard._torch import dynamo
 from tshard.comm.mesh import Mesh, mesh_of
 from tshard.compiling.value import Traced
-from tshard.core import joining
-from tshard.core.conversions import join
+from tshard.core import from_shards
 from tshard.core.layouts import Placements, as_placements, make_spec
+from tshard.core.redistribution import join
 from tshard.core.tensor import ShardedTensor
 from tshard.propagation.spec import packed
 from tshard.transfer import sizes
@@ -86,7 +86,7 @@ def _from_local(
     if isinstance(device_mesh, str):
         device_mesh = named_meshes[device_mesh].device_mesh
     if isinstance(local, ShardedTensor) or not dynamo.is_traced(local):
-        return joining.from_local(
+        return from_shards.from_local(
             local, device_mesh, placements, run_check, shape, stride, grad_placements
         )
     if run_check:
@@ -97,9 +97,9 @@ def _from_local(
     if mesh.device_type != local.device.type:
         local = local.to(mesh.device)
     if shape is None:
-        shape = joining.even_whole(local.shape, layout, mesh)
+        shape = from_shards.even_whole(local.shape, layout, mesh)
     strides = None if stride is None else sizes.hints(stride)
     spec = make_spec("from_local", mesh, sizes.hints(shape), layout, local.dtype, strides)
     expected = sizes.local_shape(spec, sizes.conformed(spec, shape), mesh.coordinate)
-    joining.require_shard_shape(spec, expected, local)
+    from_shards.require_shard_shape(spec, expected, local)
     return join(local, packed(spec), partial(Traced, shape=tuple(shape)), grad_placements)

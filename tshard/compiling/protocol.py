@@ -20,7 +20,8 @@ from tshard.compiling import outputs
 from tshard.compiling.inputs import Input
 from tshard.compiling.joining import name_of, named_meshes, prepared
 from tshard.compiling.value import Traced, traced
-from tshard.core import addresses, conversions, mirrors
+from tshard.core import mirrors, redistribution
+from tshard.core.interop import data_ptr
 from tshard.core.tensor import ShardedTensor, shard_of, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation import registry
@@ -185,7 +186,9 @@ def conform_gradient(gradient: Tensor, known: object, kind: type | None = None) 
             return gradient.full_tensor()
         return None
     mesh = named_meshes[known.mesh]
-    moved = conversions.redistribute(conversions.on_mesh(gradient, mesh), mesh, known.placements)
+    moved = redistribution.redistribute(
+        redistribution.on_mesh(gradient, mesh), mesh, known.placements
+    )
     return unflatten({"_shard": lend_shard(moved)}, known, moved.shape, moved.stride())
 
 
@@ -209,7 +212,7 @@ def untyped_storage(tensor: ShardedTensor) -> torch.UntypedStorage:
         return Tensor.untyped_storage(tensor)
     if tensor._value.is_traced:
         outputs.note_asked(tensor)
-    return addresses.storage_of(tensor)
+    return data_ptr.storage_of(tensor)
 
 
 def measure(method: Callable[..., Any], weak: Callable[[], Any], dim: int | None = None) -> object:

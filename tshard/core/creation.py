@@ -14,9 +14,9 @@ from tshard._torch import dynamo
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
-from tshard.core import quantised
-from tshard.core.conversions import moved
+from tshard.core.interop import quantised
 from tshard.core.layouts import as_placements, make_spec
+from tshard.core.redistribution import moved
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
 from tshard.propagation.placements import REPLICATE, Layout, Shard, describe

@@ -25,7 +25,7 @@ class ShardedTensor(Tensor):
     """
 
     # It has one device's shape, strides, offset and dtype, and no memory of its own. All that is
-    # sharded lies in its value. tshard/members.py attaches the members that need the engine.
+    # sharded lies in its value. tshard/tensor_methods.py attaches the members that need the engine.
     _value: Value
     _is_marked_parameter = False
     _has_gradient_hook = False

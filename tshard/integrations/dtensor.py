@@ -9,9 +9,9 @@ from torch import Tensor
 from tshard._torch import c10d
 from tshard._torch.autograd import Context, Function
 from tshard.comm.mesh import mesh_of
-from tshard.core.conversions import gradient_for, to_local
-from tshard.core.joining import from_local
+from tshard.core.from_shards import from_local
 from tshard.core.layouts import as_placements
+from tshard.core.redistribution import gradient_for, to_local
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.spec import Shape, Spec

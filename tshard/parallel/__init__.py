@@ -1,6 +1,6 @@
-"""Ways to parallelise a model, one file for each. `__all__` has those that DTensor names."""
+"""The ways to parallelise a model. `__all__` has those that DTensor names."""
 
-from tshard.parallel.styles import (
+from tshard.parallel.tensor.styles import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,

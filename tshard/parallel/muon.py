@@ -12,7 +12,7 @@ from torch import Tensor
 from tshard._torch import muon
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_in
-from tshard.core.conversions import redistribute
+from tshard.core.redistribution import redistribute
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation.spec import Coordinate, Spec, packed

@@ -16,11 +16,11 @@ from tshard import events
 from tshard._torch.autograd import Context, Function
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.mesh import Mesh, mesh_in, mesh_of
-from tshard.core.conversions import moved
+from tshard.core.redistribution import moved
 from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
-from tshard.parallel.placing import place_parameters, resolve_plan
-from tshard.parallel.scheduling import hooks_in
+from tshard.parallel.fsdp.hooks import hooks_in
+from tshard.parallel.place_params import place_parameters, resolve_plan
 from tshard.planning.applying import check_fit
 from tshard.planning.capture import Capture, capture
 from tshard.planning.frozen import FrozenState

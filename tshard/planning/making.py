@@ -11,10 +11,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.comm.mesh import Mesh, mesh_of
-from tshard.core.conversions import lifted
 from tshard.core.layouts import as_placements
+from tshard.core.redistribution import lifted
 from tshard.core.tensor import ShardedTensor, spec_of, value_of
-from tshard.parallel.placing import layouts_in
+from tshard.parallel.place_params import layouts_in
 from tshard.planning.capture import capture
 from tshard.planning.naming import name_inputs
 from tshard.planning.plan import Plan

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tshard._torch import subclass
 from tshard.comm.mesh import Mesh, mesh_in
-from tshard.core.planner import needs_dense
+from tshard.core.dispatch.op_plan import needs_dense
 from tshard.local.site import Deferred, function_for
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.graph.costs import route

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tshard._torch import subclass
-from tshard.core import context
-from tshard.core.dispatch import dispatch
+from tshard.core.dispatch.eager import dispatch
 from tshard.core.tensor import ShardedTensor, shard_of
+from tshard.parallel.context import attention
 from tshard.propagation import call
 from tshard.propagation.call import leaves
 from tshard.tools.known_values import KnownValues
@@ -32,7 +32,7 @@ class Substitutes(TorchFunctionMode):
         # On meta tensors torch would keep the whole matrix of scores, which no GPU job does.
         if func is torch.nn.functional.scaled_dot_product_attention:
             with self:
-                return context.attend(_attention, *args, **kwargs)
+                return attention.attend(_attention, *args, **kwargs)
         # Made on meta directly, a literal would lose its values before `KnownValues` saw them.
         is_literal = func is torch.tensor and not list(leaves((args, kwargs), Tensor))
         if is_literal and str(kwargs.get("device")) == "meta":

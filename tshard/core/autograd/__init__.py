@@ -1,0 +1,1 @@
+"""Gradients of sharded tensors: their layouts, their reductions, and torch.func."""

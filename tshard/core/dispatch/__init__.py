@@ -1,0 +1,1 @@
+"""The path of one op: plan it from its operands' specs, move them, run it on the shards."""

@@ -1,0 +1,1 @@
+"""transformers, peft, TRL and accelerate, on a sharded model."""

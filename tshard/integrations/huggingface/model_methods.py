@@ -1,0 +1,139 @@
+"""Saving, resizing and generating with sharded models of transformers and peft.
+
+Their classes are wrapped once a parameter is sharded. Other models pass straight through.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tshard.checkpoint import job
+from tshard.checkpoint.export import whole_state
+from tshard.core.redistribution import resized_like
+from tshard.core.shard_in_place import take_over
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.fsdp.hooks import hooks_in
+
+Method = Callable[..., Any]
+Arguments = dict[str, Any]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, ShardedTensor) for parameter in model.parameters())
+
+
+def _wrap(kind: type, name: str, own: Callable[[Method, Any, Arguments], object]) -> None:
+    """`own` gets the library's bound method, the model, and all arguments by name."""
+    usual = getattr(kind, name)
+
+    @wraps(usual)
+    def method(model: nn.Module, *args: object, **kwargs: object) -> object:
+        if not is_sharded(model):
+            return usual(model, *args, **kwargs)
+        names = list(inspect.signature(usual).parameters)[1:]
+        return own(partial(usual, model), model, dict(zip(names, args, strict=False)) | kwargs)
+
+    setattr(kind, name, method)
+
+
+def _has_shards(state: Arguments) -> bool:
+    return any(isinstance(item, ShardedTensor) for item in state.values())
+
+
+def _save_model(save: Method, model: Any, given: Arguments) -> None:
+    state = given.get("state_dict") or model.state_dict(keep_vars=True)
+    if not _has_shards(state):  # The caller has gathered it, and may be alone here.
+        save(**given)
+        return
+    given["state_dict"] = whole_state(state, rank=0)
+    job.on_first_rank(f"write {given.get('save_directory')}", lambda: save(**given))
+
+
+def _save_adapters(save: Method, model: Any, given: Arguments) -> None:
+    """Only what peft will store is gathered."""
+    state = given.get("state_dict") or model.state_dict()
+    if not _has_shards(state):
+        save(**given)
+        return
+    given["state_dict"] = adapter_state(model, state, given.get("save_embedding_layers", "auto"))
+    given.setdefault("is_main_process", job.rank() == 0)
+    job.on_every_rank(f"write {given.get('save_directory')}", lambda: save(**given))
+
+
+def adapter_state(model: Any, state: Arguments, embeddings: object = "auto") -> Arguments:
+    """A peft model's state dict in which all that peft stores is whole, and the rest is meta."""
+    select = sys.modules["peft"].get_peft_model_state_dict
+    blank = {k: _blank(item) if isinstance(item, Tensor) else item for k, item in state.items()}
+    stored = {
+        id(item)
+        for name in model.peft_config
+        for item in select(model, dict(blank), name, save_embedding_layers=embeddings).values()
+    }
+    # An adapter that is cut down before it is stored is no longer the same object.
+    own = {
+        name for name, _ in model.named_parameters() if set(name.split(".")) & {*model.peft_config}
+    }
+    wanted = {k: item for k, item in state.items() if k in own or id(blank[k]) in stored}
+    return blank | whole_state(wanted, rank=None)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _resize(resize: Method, model: nn.Module, given: Arguments) -> object:
+    """The new head is a new module, with whole parameters."""
+    named = model.named_parameters(remove_duplicate=False)
+    specs = {name: spec_of(old) for name, old in named if isinstance(old, ShardedTensor)}
+    embedding = resize(**given)
+    for name, parameter in model.named_parameters():
+        if name in specs and not isinstance(parameter, ShardedTensor):
+            take_over(parameter, resized_like(parameter.detach(), specs[name]))
+            model.get_submodule(name.rpartition(".")[0]).register_parameter(
+                name.rpartition(".")[2], parameter
+            )
+    return embedding
+
+
+def _generate(generate: Method, model: nn.Module, given: Arguments) -> object:
+    """A rank that has finished its own text must go on gathering weights for the others."""
+    if any(hooks.scheduler.needs_every_rank for hooks in hooks_in(model)):
+        given.setdefault("synced_gpus", True)
+    return generate(**given)
+
+
+@cache
+def _adapt_transformers() -> None:
+    _wrap(sys.modules["transformers"].GenerationMixin, "generate", _generate)
+    kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    _wrap(kind, "save_pretrained", _save_model)
+    _wrap(kind, "resize_token_embeddings", _resize)
+
+
+@cache
+def _adapt_peft() -> None:
+    _wrap(sys.modules["peft.peft_model"].PeftModel, "save_pretrained", _save_adapters)
+
+
+def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+    if isinstance(parameter, ShardedTensor) and "transformers.modeling_utils" in sys.modules:
+        _adapt_transformers()
+        if "peft.peft_model" in sys.modules:
+            _adapt_peft()
+
+
+def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
+    """Adapters may be added, and peft imported, after the model is sharded."""
+    if type(module).__module__.startswith("peft."):
+        _adapt_peft()
+
+
+nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+nn.modules.module.register_module_module_registration_hook(_on_submodule)

@@ -1,0 +1,76 @@
+"""What all trainers need: which ranks share a batch, and plain tensors to log and gather."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from importlib import metadata
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from tshard._torch.subclass import pytree
+from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.fsdp.adopt_params import adopt_plain
+from tshard.parallel.fsdp.hooks import hooks_in
+
+_T = TypeVar("_T")
+TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27"}
+
+
+def data_mesh(model: nn.Module, call: str) -> Mesh:
+    """The model's mesh, whose local axes are those over which batches are split."""
+    hooks = hooks_in(model)
+    meshes = [each.scheduler.mesh for each in hooks]
+    meshes += [mesh_in(spec_of(p)) for p in model.parameters() if isinstance(p, ShardedTensor)]
+    if not meshes:
+        raise ValueError(f"{call}: the model is not sharded; call tshard.shard_module first")
+    mesh = meshes[0]
+    if mesh.size != dist.get_world_size():
+        raise ValueError(
+            f"{call}: the model is on a {mesh}, but the job has {dist.get_world_size()} ranks. "
+            "Shard it on a mesh of all of them, with local_batch for the axis of the data"
+        )
+    for axis in (axis for each in hooks for axis in each.options.gathered_axes):
+        if axis not in mesh.local_axes and mesh.shape[axis] > 1:
+            name = mesh.names[axis] if mesh.names else axis
+            raise ValueError(
+                f"{call}: a trainer gives each rank its own batch, so beside fully_shard={name!r} "
+                f"pass local_batch={name!r} to shard_module"
+            )
+    adopt_plain(model, mesh)
+    return mesh
+
+
+def may_skip_sums(model: nn.Module) -> bool:
+    """Between micro-batches. A fully sharded model would have to hold whole gradients."""
+    return not any(hooks.scheduler.gathers for hooks in hooks_in(model))
+
+
+def plain(tree: _T) -> _T:
+    """With each sharded tensor made whole. Libraries read results on just one rank."""
+    if not any(isinstance(item, ShardedTensor) for item in pytree.tree_leaves(tree)):
+        return tree
+    whole: _T = pytree.tree_map_only(ShardedTensor, lambda tensor: tensor.full_tensor(), tree)
+    return whole
+
+
+def require_methods(owner: object, library: str, methods: Mapping[str, str]) -> None:
+    """Each method that tshard replaces or calls must exist, and take these arguments."""
+    for name, arguments in methods.items():
+        method = getattr(owner, name, None)
+        taken = inspect.signature(method).parameters if callable(method) else None
+        if taken is None or not set(arguments.split()) <= taken.keys():
+            raise RuntimeError(
+                f"tshard relies on {name}({', '.join(arguments.split())}), which {library} "
+                f"{metadata.version(library)} lacks; it is tested with {TESTED[library]}"
+            )
+
+
+def extend(instance: object, mixin: type) -> None:
+    """Put a mixin's methods in front of those of the object's own class, which may be a user's."""
+    own = type(instance)
+    if not issubclass(own, mixin):
+        instance.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})

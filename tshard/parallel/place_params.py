@@ -1,0 +1,194 @@
+"""From a plan's patterns to each parameter's layout, and giving the parameters those layouts."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from tshard.comm.agreement import gather_objects, require_same
+from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core.creation import distribute_tensor
+from tshard.core.interop.quantised import QuantisedTensor
+from tshard.core.layouts import Placements, as_placements, make_spec
+from tshard.core.shard_in_place import take_over
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.huggingface import lora, tp_plan
+from tshard.propagation.factors import LayoutError
+from tshard.propagation.placements import REPLICATE, Layout, Shard, describe
+from tshard.propagation.topology import Topology
+
+
+def place_parameters(
+    model: nn.Module,
+    mesh: Mesh,
+    layouts: Mapping[str, Layout],
+    source: int | None,
+    with_buffers: bool = True,
+) -> None:
+    if source is not None and mesh.coordinate is not None:
+        _require_same_model(model, mesh, layouts)
+    owners = names_by_tensor(model)
+    while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
+        tensor, names = owners.popitem()
+        if names[0] in layouts:
+            _place(tensor, mesh, layouts[names[0]], source)
+        elif with_buffers:
+            tensor = _same_everywhere(tensor, mesh, source)
+        replace_tensor(model, names, tensor)  # Also lets torch's registration hooks see it.
+
+
+def _place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) -> None:
+    if mesh.local_axes and is_quantised(parameter):  # It is frozen, so each program has its own.
+        layout = tuple(layout[axis] for axis in mesh.inner_axes)
+        if all(placement is REPLICATE for placement in layout):
+            return
+        mesh = mesh.inner()
+    whole = parameter.detach()
+    take_over(parameter, distribute_tensor(whole, mesh.device_mesh, layout, src_data_rank=source))
+
+
+def is_quantised(parameter: Tensor) -> bool:
+    if isinstance(parameter, ShardedTensor):
+        return isinstance(parameter, QuantisedTensor)
+    return hasattr(parameter, "__tensor_flatten__")
+
+
+def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Parameters and then buffers. Tied ones have several names."""
+    owners: dict[Tensor, list[str]] = {}
+    for named in (model.named_parameters, model.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            owners.setdefault(tensor, []).append(name)
+    return owners
+
+
+def replace_tensor(model: nn.Module, names: list[str], new: Tensor) -> None:
+    for name in names:
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, new)
+
+
+def split_further(parameter: Tensor, layout: Layout, mesh: Mesh, axis: int) -> Layout:
+    """Shard along one more axis, on a dim of its own so that gathering it involves no other axis.
+
+    With a joined batch vectors stay whole, since a compiled graph would gather each by itself.
+    """
+    free = [dim for dim in range(parameter.ndim) if not any(p.is_shard(dim) for p in layout)]
+    stays_whole = is_quantised(parameter) if mesh.local_axes else parameter.ndim < 2
+    if layout[axis] is not REPLICATE or stays_whole or not free:
+        return layout
+    ranks, sizes = mesh.shape[axis], parameter.shape
+    dim = min(free, key=lambda dim: -(-sizes[dim] // ranks) / max(sizes[dim], 1))  # Most even.
+    return (*layout[:axis], Shard(dim), *layout[axis + 1 :])
+
+
+def _same_everywhere(buffer: Tensor, mesh: Mesh, source: int | None) -> Tensor:
+    if isinstance(buffer, ShardedTensor) or mesh.coordinate is None:
+        return buffer
+    new = distribute_tensor(buffer.detach(), mesh.device_mesh, src_data_rank=source).to_local()
+    for name, attribute in vars(buffer).items():  # Libraries mark tensors, say as initialised.
+        vars(new).setdefault(name, attribute)
+    return new
+
+
+def matches(pattern: str, names: Iterable[str], kind: str) -> list[str]:
+    names = list(names)
+    if not isinstance(pattern, str):
+        raise TypeError(f"shard_module: a pattern is a string such as '*.weight', not {pattern!r}")
+    found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    found = found or [n for n in names if fnmatchcase(lora.name_before_wrapping(n), pattern)]
+    if not found:
+        near = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+        raise ValueError(f"shard_module: '{pattern}' matches no {kind}; the closest are {near}")
+    return found
+
+
+def _asked_for(
+    model: nn.Module, mesh: Topology, pattern: str, wanted: Placements, names: Iterable[str]
+) -> dict[str, Layout]:
+    """What one entry of a plan wants for each parameter that it matches."""
+    if not isinstance(wanted, str):
+        return dict.fromkeys(matches(pattern, names, "parameter"), as_placements(wanted, mesh))
+    # A `tp_plan` names modules too, and lists some that only other configurations have.
+    axis, found = tp_plan.axis_in(mesh), {}
+    for name in names:
+        own = lora.name_before_wrapping(name)
+        paths = name, name.rpartition(".")[0], own, own.rpartition(".")[0]
+        if not lora.is_adapters(name) and any(fnmatchcase(path, pattern) for path in paths):
+            placement = tp_plan.placement_for(wanted, model, name, mesh.shape[axis])
+            if placement is not REPLICATE:
+                found[name] = tuple(placement if a == axis else REPLICATE for a in range(mesh.ndim))
+    return found
+
+
+def layouts_on_slices(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+    """Of the parameters that are already sharded on a part of the mesh's axes."""
+    found = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (
+            isinstance(parameter, ShardedTensor)
+            and (spec := spec_of(parameter)).mesh.ndim < mesh.ndim
+        ):
+            own = dict(zip(mesh_in(spec).axes_within(mesh) or (), spec.placements, strict=False))
+            found[name] = tuple(own.get(axis, REPLICATE) for axis in mesh.axes)
+    return found
+
+
+def resolve_plan(
+    model: nn.Module,
+    mesh: Topology,
+    plan: Mapping[str, object],
+    defaults: Mapping[str, Layout] | None = None,
+) -> dict[str, Layout]:
+    """The checked layout of every parameter, under each of its names."""
+    given = {**(defaults or {}), **layouts_in(model, mesh, plan)}
+    replicated = as_placements(None, mesh)
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: given.get(name, replicated) for name, _ in named}
+
+
+def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, object]) -> dict[str, Layout]:
+    """The same for just the parameters that the plan matches."""
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"shard_module: a plan maps patterns to placements; got {plan!r}")
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"shard_module: {name} has no shape yet; run the model once first")
+    chosen: dict[Tensor, tuple[str, str, Layout]] = {}
+    for pattern, wanted in plan.items():
+        for name, layout in _asked_for(model, mesh, pattern, wanted, parameters).items():
+            parameter, what = parameters[name], f"shard_module: '{pattern}' on {name}"
+            spec = make_spec(what, mesh, tuple(parameter.shape), layout, parameter.dtype)
+            if spec.partial_axes:
+                raise LayoutError(f"{what}: a parameter cannot be Partial; shard or replicate it")
+            other, alias, earlier = chosen.setdefault(parameter, (pattern, name, spec.placements))
+            if earlier != spec.placements:
+                raise ValueError(
+                    f"{what} asks for {describe(spec.placements)}, but '{other}' asks for "
+                    f"{describe(earlier)}{f' for {alias}, which is tied to it' * (alias != name)}; "
+                    "narrow one of the patterns"
+                )
+    if plan and not chosen:
+        raise ValueError(f"shard_module: none of {list(plan)[:3]} shards a parameter of this model")
+    for name, parameter in parameters.items():
+        if isinstance(parameter, ShardedTensor):
+            own = mesh_in(spec_of(parameter))
+            if isinstance(mesh, Mesh) and own.axes_within(mesh) is None:
+                raise ValueError(f"shard_module: {name} is already on an unrelated {own}")
+    layouts = {name: chosen[p][2] for name, p in parameters.items() if p in chosen}
+    has_styles = any(isinstance(wanted, str) for wanted in plan.values())
+    return lora.following(model, layouts) | layouts if has_styles else layouts
+
+
+def _require_same_model(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    if all(tensor.is_meta for _, tensor in tensors):
+        return
+    own = [f"{name}: {t.dtype}{list(t.shape)} {layouts.get(name, '')}" for name, t in tensors]
+    listings = gather_objects([*own, "no more tensors"], mesh, "shard_module")
+    for entries in zip(*listings, strict=False):
+        require_same("shard_module", entries, mesh, "build the same model on every rank")
