@@ -9,8 +9,16 @@ from tshard.kernels import backend
 
 _CHUNK = 64  # Numbers that one launch takes as arguments.
 
-# A CUDA graph holds addresses, not tensors, and may be replayed at any time.
+# A CUDA graph holds addresses, not tensors, and may be replayed at any time. So these stay alive
+# here, until whoever knows the graph takes them over.
 _in_graphs: set[Tensor] = set()
+
+
+def hand_over() -> list[Tensor]:
+    """The tables that the capture now ending reads. The caller must keep them with its graph."""
+    found = list(_in_graphs)
+    _in_graphs.clear()
+    return found
 
 
 # By stream and by the caller's own key.

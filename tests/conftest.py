@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # The entry point has this same name, so an installed tshard does not register the plugin twice.
-pytest_plugins = ["tshard.tools.pytest_plugin"]
+pytest_plugins = ["tshard_pytest"]
 
 # Ranks load this file too. They must all draw the same examples, however slow one of them is.
 settings.register_profile(
@@ -36,9 +36,9 @@ def pytest_addoption(parser):
 def collectives_as_asked(request, monkeypatch):
     if mode := request.config.getoption("--collectives"):
         from tests.unkind import run_unkindly
-        from tshard.tools import pytest_plugin
+        from tshard.tools import distributed_tests
 
-        def run_on_mesh(test, *args, usual=pytest_plugin.run_on_mesh, **kwargs):
+        def run_on_mesh(test, *args, usual=distributed_tests.run_on_mesh, **kwargs):
             return usual(partial(run_unkindly, mode, test), *args, **kwargs)
 
-        monkeypatch.setattr(pytest_plugin, "run_on_mesh", run_on_mesh)
+        monkeypatch.setattr(distributed_tests, "run_on_mesh", run_on_mesh)

@@ -15,10 +15,11 @@ from lightning.pytorch import strategies as trainers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tshard import patches
 from tshard.checkpoint.materialize import init_parameters, meta_names
 from tshard.integrations.huggingface.model_methods import is_sharded
 from tshard.integrations.trainers import data_mesh, may_skip_sums, plain, require_methods
-from tshard.parallel.fsdp.hooks import no_sync
+from tshard.parallel.state import no_sync
 
 __all__ = ["FabricStrategy", "TrainerStrategy"]
 
@@ -26,12 +27,11 @@ __all__ = ["FabricStrategy", "TrainerStrategy"]
 _BY_SHARDS = {"save_distributed_checkpoint": True}
 
 
-# Its checkpoints are torch's, which hold sharded tensors, but it looks for DTensors first.
-require_methods(fabric.model_parallel, "lightning", {"_has_dtensor_modules": "module"})
-_has_dtensors = fabric.model_parallel._has_dtensor_modules
-fabric.model_parallel._has_dtensor_modules = lambda module: (
-    _has_dtensors(module) or (isinstance(module, nn.Module) and is_sharded(module))
-)
+def _count_as_distributed() -> None:
+    def has_dtensors(usual: Callable[[object], bool], module: object) -> bool:
+        return usual(module) or (isinstance(module, nn.Module) and is_sharded(module))
+
+    patches.wrap(fabric.model_parallel, "_has_dtensor_modules", has_dtensors)
 
 
 def _finish(model: nn.Module, mesh: DeviceMesh, strategy: object) -> None:
@@ -53,7 +53,26 @@ class _SyncControl(fabric.strategy._BackwardSyncControl):  # type: ignore[misc]
 
 
 class FabricStrategy(fabric.ModelParallelStrategy):  # type: ignore[misc]
-    """`parallelize_fn(model, mesh)` calls `shard_module`. `options` go to Lightning's class."""
+    """A strategy for Lightning Fabric that shards the model with tshard.
+
+    Args:
+        parallelize_fn: Called as `parallelize_fn(model, mesh)`. It calls `shard_module` with
+            `local_batch="data_parallel"`, and returns the model.
+        data_parallel_size: The number of ranks that each run their own batch.
+        tensor_parallel_size: The number of ranks that share a batch.
+        **options: Passed to Lightning's `ModelParallelStrategy`.
+
+    Raises:
+        ValueError: At setup, if the model's `local_batch` is not the data parallel axis.
+
+    Example:
+        ```py
+        def shard(model, mesh):
+            return tshard.shard_module(model, mesh, local_batch="data_parallel")
+
+        fabric = lightning.Fabric(strategy=FabricStrategy(shard, 8))
+        ```
+    """
 
     def __init__(
         self,
@@ -69,6 +88,7 @@ class FabricStrategy(fabric.ModelParallelStrategy):  # type: ignore[misc]
         require_methods(
             fabric.ModelParallelStrategy, "lightning", {"__init__": " ".join(_BY_SHARDS)}
         )
+        patches.apply(patches.Trigger.STRATEGY)
         super().__init__(shard, data_parallel_size, tensor_parallel_size, **_BY_SHARDS, **options)
         self._backward_sync_control = _SyncControl()
 
@@ -80,13 +100,31 @@ class FabricStrategy(fabric.ModelParallelStrategy):  # type: ignore[misc]
 
 
 class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
-    """The module's `configure_model` calls `shard_module` on `self.device_mesh`."""
+    """A strategy for Lightning's `Trainer`, whose module shards itself in `configure_model`.
+
+    Args:
+        data_parallel_size: The number of ranks that each run their own batch.
+        tensor_parallel_size: The number of ranks that share a batch.
+        **options: Passed to Lightning's `ModelParallelStrategy`.
+
+    Raises:
+        ValueError: At setup, if the model's `local_batch` is not the data parallel axis.
+
+    Example:
+        ```py
+        def configure_model(self):
+            tshard.shard_module(self.net, self.device_mesh, local_batch="data_parallel")
+
+        trainer = lightning.Trainer(strategy=TrainerStrategy(8))
+        ```
+    """
 
     def __init__(
         self, data_parallel_size: int, tensor_parallel_size: int = 1, **options: object
     ) -> None:
         methods = {"__init__": " ".join(_BY_SHARDS), "block_backward_sync": "", "setup": "trainer"}
         require_methods(trainers.ModelParallelStrategy, "lightning", methods)
+        patches.apply(patches.Trigger.STRATEGY)
         super().__init__(data_parallel_size, tensor_parallel_size, **_BY_SHARDS, **options)
 
     def setup(self, trainer: object) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tshard.comm.mesh import mesh_in, mesh_like
-from tshard.core.tensor import ShardedTensor, value_of, wrap
+from tshard.core.tensor import ShardedTensor, users_attributes, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation.placements import Partial, Replicate, Shard
 from tshard.propagation.spec import Spec, dense_strides, stride_order
@@ -29,6 +29,7 @@ def reduce(tensor: ShardedTensor) -> tuple[Any, ...]:
         "placements": [(type(p).__name__, *vars(p).values()) for p in spec.placements],
         "requires_grad": tensor.requires_grad,
         "is_parameter": tensor._is_param,
+        "attributes": users_attributes(tensor),
     }
     return rebuild, (VERSION, value.local.to(spec.dtype), fields)
 
@@ -54,6 +55,7 @@ def rebuild(version: int, local: Tensor, fields: dict[str, Any]) -> ShardedTenso
     tensor = wrap(value).requires_grad_(fields["requires_grad"])
     if fields["is_parameter"]:
         tensor._is_param = True
+    vars(tensor).update(fields.get("attributes", {}))
     return tensor
 
 

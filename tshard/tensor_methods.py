@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionMeta
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard import pickling
-from tshard._torch import autograd, dynamo, objects, subclass
+from tshard._torch import autograd, dynamo, subclass
 from tshard.checkpoint import chunks
 from tshard.comm.mesh import mesh_in, mesh_of
 from tshard.compiling import dispatch as traced_dispatch
@@ -26,9 +26,8 @@ from tshard.core.autograd import functorch, leaf_hooks
 from tshard.core.dispatch import eager
 from tshard.core.fastpath import arithmetic, linear
 from tshard.core.interop import data_ptr, higher_order
-from tshard.core.shard_in_place import mark_parameter, take_over
-from tshard.core.tensor import ShardedTensor, become, on_traced, spec_of
-from tshard.parallel import load_hooks, muon
+from tshard.core.shard_in_place import mark_parameter
+from tshard.core.tensor import ShardedTensor, become, on_traced, spec_of, users_attributes
 from tshard.parallel.context import attention
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -36,10 +35,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 def _method(function: _F) -> _F:
     function.__qualname__ = f"ShardedTensor.{function.__name__}"
+    declared = vars(ShardedTensor).get(function.__name__)
+    function.__doc__ = function.__doc__ or (declared.__doc__ if declared else None)
     setattr(ShardedTensor, function.__name__, function)
     return function
 
 
+@_method
 def from_local(
     local_tensor: Tensor,
     device_mesh: DeviceMesh | None = None,
@@ -50,11 +52,6 @@ def from_local(
     stride: Sequence[int] | None = None,
     grad_placements: Sequence[object] | None = None,
 ) -> ShardedTensor:
-    """Join each rank's shard into one tensor, without communicating.
-
-    Uneven shards need `shape`, or `run_check`, which compares the ranks' shards and gives
-    replicas the first one's values.
-    """
     if torch.compiler.is_compiling():
         join = traced_joining.from_local
     else:
@@ -64,7 +61,6 @@ def from_local(
 
 @_method
 def to_local(self: ShardedTensor, *, grad_placements: Sequence[object] | None = None) -> Tensor:
-    """This rank's shard, sharing its memory. `grad_placements` describe its gradient."""
     if autograd.is_transforming():
         return functorch.to_local(self, grad_placements=grad_placements)
     return redistribution.to_local(self, grad_placements)
@@ -72,7 +68,6 @@ def to_local(self: ShardedTensor, *, grad_placements: Sequence[object] | None = 
 
 @_method
 def full_tensor(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
-    """The whole tensor, as a plain one. Every rank of the mesh must call this."""
     if autograd.is_transforming():
         return functorch.full_tensor(self, grad_placements=grad_placements)
     return redistribution.to_local(redistribution.redistribute(self), grad_placements)
@@ -88,10 +83,6 @@ def redistribute(
     forward_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
 ) -> ShardedTensor:
-    """The same values in another layout. With `async_op` they arrive at their first use.
-
-    `forward_dtype` casts the result, and `backward_dtype` the gradient while it travels.
-    """
     if placements is None:
         raise ValueError(f"redistribute of {spec_of(self)} needs placements")
     if autograd.is_transforming():
@@ -184,10 +175,8 @@ def __deepcopy__(self: ShardedTensor, memo: dict[int, object]) -> Tensor:
         mark_parameter(twin, True)
     elif self.grad is not None:
         twin.grad = copy.deepcopy(self.grad, memo)
-    twin._reduce_dtype, twin._is_offloaded = self._reduce_dtype, self._is_offloaded
-    twin._kept_axes = self._kept_axes
-    own = ShardedTensor.__annotations__.keys() | vars(ShardedTensor).keys()
-    vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in own}, memo))
+    twin._settings = self._settings
+    vars(twin).update(copy.deepcopy(users_attributes(self), memo))
     result: Tensor = twin
     return result
 
@@ -233,15 +222,12 @@ for _name, _member in _MEMBERS.items():
     setattr(ShardedTensor, _name, _member)
 on_traced.append(_dress_traced)
 subclass.allow_in_foreach(ShardedTensor)
-# For an output that backward does not reach, autograd makes plain zeros. Torch asks them.
-subclass.add_to_tensor("__coerce_same_metadata_as_tangent__", protocol.conform_gradient)
 protocol.allow_in_graphs()
-subclass.keep_upsampling_whole(ShardedTensor)
-objects.on_setting_data(ShardedTensor, take_over)
-objects.add_base_to_tensor(functorch.MembersOfWrappers)
-higher_order.install()
-load_hooks.install()
-muon.install()
+
+
+def install_context_parallel() -> None:
+    op = torch.ops.aten.scaled_dot_product_attention.default
+    subclass.catch_for_subclasses(op, attention.attend)
 
 
 def _functions_of(module: ModuleType) -> Iterator[Callable[..., object]]:

@@ -150,7 +150,7 @@ def user_run(tmp_path_factory):
     (root / "test_bad.py").write_text(
         "import pytest\n@pytest.mark.distributed\ndef test_bare(mesh): pass"
     )
-    options = ["-p", "tshard.tools.pytest_plugin", "--junitxml=report.xml", "-k", "not CHOICE"]
+    options = ["-p", "tshard_pytest", "--junitxml=report.xml", "-k", "not CHOICE"]
     command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", *options]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.run(

@@ -42,6 +42,11 @@ def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return inner, dims
 
 
+def is_inside_function() -> bool:
+    """Whether a custom Function's forward is running, as that of a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def keep_backward_on_this_thread() -> None:
     """Have this thread's backward passes run all their nodes on it, from now on.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,19 +16,10 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from tshard._torch import compat
 from tshard._torch.dynamo import is_traced, keep_from_dynamo
 
 Group = Any  # A ProcessGroup, whose stubs differ between versions.
-
-# Newer versions renamed these methods.
-_all_gather, _reduce_scatter, _all_to_all = (
-    getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
-    for new, old in [
-        ("all_gather_single", "_allgather_base"),
-        ("reduce_scatter_single", "_reduce_scatter_base"),
-        ("all_to_all_single", "alltoall_base"),
-    ]
-)
 
 
 @cache
@@ -49,17 +41,17 @@ def broadcast(group: Group, overlaps: bool, buffer: Tensor, same: Tensor, source
 
 
 def all_gather(group: Group, overlaps: bool, received: Tensor, sent: Tensor) -> Any:
-    return _all_gather(group, received, sent, _options("Allgather", overlaps))
+    return compat.all_gather(group, received, sent, _options("Allgather", overlaps))
 
 
 def reduce_scatter(group: Group, overlaps: bool, received: Tensor, sent: Tensor) -> Any:
-    return _reduce_scatter(group, received, sent, _options("ReduceScatter", overlaps))
+    return compat.reduce_scatter(group, received, sent, _options("ReduceScatter", overlaps))
 
 
 def all_to_all(
     group: Group, overlaps: bool, received: Tensor, sent: Tensor, *counts: list[int]
 ) -> Any:
-    return _all_to_all(group, received, sent, *counts, _options("AllToAll", overlaps))
+    return compat.all_to_all(group, received, sent, *counts, _options("AllToAll", overlaps))
 
 
 def run_and_wait(start: Callable[..., Any], group: Group, received: Tensor, sent: Tensor) -> None:
@@ -122,6 +114,30 @@ def current_mesh() -> DeviceMesh:
     from torch.distributed.device_mesh import _mesh_resources
 
     return _mesh_resources.get_current_mesh()
+
+
+def group_names() -> set[str]:
+    """Of the process groups that this rank is in."""
+    return set(distributed_c10d._world.pg_names.values())
+
+
+def ranks_of(group: Group) -> Iterable[int]:
+    """Empty if the group has been destroyed."""
+    return distributed_c10d._world.pg_group_ranks.get(group, {}).keys()
+
+
+def sequence_number(group: Group) -> int:
+    """How many operations the group's back end has started, or 0 if it does not say."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def is_in_collective() -> bool:
+    """Whether one of Python's threads is blocked in a function of `torch.distributed`."""
+    frames = sys._current_frames().values()
+    return any(frame.f_code.co_filename == distributed_c10d.__file__ for frame in frames)
 
 
 def default_store() -> Any:

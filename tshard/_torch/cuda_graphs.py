@@ -7,17 +7,19 @@ methods of `torch.cuda.CUDAGraph`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any, Protocol
 
+import torch
 from torch.cuda import CUDAGraph
+
+from tshard import patches
 
 OnReplay = Callable[[], None]
 
 
 class Listener(Protocol):
-    def begin(self, graph: CUDAGraph) -> None:
-        """Called just before a capture starts."""
+    def begin(self, graph: CUDAGraph | None) -> None:
+        """Called just before a capture starts, or without its graph if it is open already."""
 
     def end(self) -> OnReplay | None:
         """Called while the capture is still open. What it returns runs before each replay."""
@@ -25,35 +27,36 @@ class Listener(Protocol):
 
 _listeners: list[Listener] = []
 listen = _listeners.append
-_begin, _end, _replay = CUDAGraph.capture_begin, CUDAGraph.capture_end, CUDAGraph.replay
 
 
-@wraps(_begin)
-def _capture_begin(graph: CUDAGraph, *args: Any, **kwargs: Any) -> None:
+def _capture_begin(usual: Callable[..., None], graph: CUDAGraph, *args: Any, **kwargs: Any) -> None:
     for listener in _listeners:
         listener.begin(graph)
     try:
-        _begin(graph, *args, **kwargs)
+        usual(graph, *args, **kwargs)
     except BaseException:
         for listener in _listeners:
             listener.end()
         raise
 
 
-@wraps(_end)
-def _capture_end(graph: CUDAGraph) -> None:
+def _capture_end(usual: Callable[..., None], graph: CUDAGraph) -> None:
     try:
         vars(graph)["_tshard_on_replay"] = [*filter(None, [each.end() for each in _listeners])]
     finally:
-        _end(graph)
+        usual(graph)
 
 
-@wraps(_replay)
-def _replay_graph(graph: CUDAGraph) -> None:
+def _replay(usual: Callable[..., None], graph: CUDAGraph) -> None:
     for callback in vars(graph).get("_tshard_on_replay", ()):
         callback()
-    _replay(graph)
+    usual(graph)
 
 
-for _wrapper in (_capture_begin, _capture_end, _replay_graph):
-    setattr(CUDAGraph, _wrapper.__name__, _wrapper)
+def install() -> None:
+    patches.wrap(CUDAGraph, "capture_begin", _capture_begin)
+    patches.wrap(CUDAGraph, "capture_end", _capture_end)
+    patches.wrap(CUDAGraph, "replay", _replay)
+    if torch.cuda.is_current_stream_capturing():  # The first mesh is used inside a capture.
+        for listener in _listeners:
+            listener.begin(None)

@@ -6,22 +6,18 @@ import importlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cache
 from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
-from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from tshard._torch import compat
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PHASE = "partitioner_tag"
-# In torch 2.11 a DeviceMesh cannot be an argument of a node.
-GRAPHS_HOLD_MESHES = hasattr(torch.distributed.device_mesh, "_register_distributed_opaque_types")
-# Older ones miscount a graph's outputs if it writes to an input of symbolic size, with gradients.
-WRITTEN_INPUTS_MAY_VARY = torch.__version__ >= "2.13"
 # The only error that breaks the graph while Dynamo makes an input's stand-in.
 UnsupportedInput = fake_tensor.UnsupportedFakeTensorException
 
@@ -161,12 +157,6 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
-def traced_local(name: str) -> Any:
-    """An object in the frame being traced. Torch 2.11 passes none to `run_while_tracing` code."""
-    tracer = importlib.import_module("torch._dynamo.symbolic_convert").tls.current_tx
-    return tracer.output.current_tx.symbolic_locals[name].realize().value
-
-
 @run_while_tracing
 def may_break_graph() -> bool:
     """False under `fullgraph=True`, or wherever else Dynamo must make one graph."""
@@ -180,6 +170,13 @@ def never_compile_alone(function: Callable[..., object]) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def skip_own_frame(function: Callable[..., object]) -> None:
+    """When uncompiled code calls the function, Dynamo leaves it, but still compiles its callees."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def keep_from_dynamo(function: Callable[..., object]) -> None:
@@ -205,7 +202,6 @@ def allow_as_constant(kind: Any, as_code: Callable[[Any], object], members: Sequ
     del kind.__eq__
 
 
-@cache
 def keep_across_graph_breaks(kind: type) -> None:
     """A constant made in a graph would come out of it in a fake wrapper. Load it directly."""
     names = "codegen", "bytecode_transformation"
@@ -215,7 +211,6 @@ def keep_across_graph_breaks(kind: type) -> None:
         module.is_safe_constant = lambda item: isinstance(item, kind) or is_safe(item)
 
 
-@cache
 def allow_in_loops(kind: type) -> None:
     """`torch.while_loop` looks for aliases by storage, and would refuse any subclass."""
     module: Any = importlib.import_module("torch._dynamo.variables.higher_order_ops")
@@ -225,20 +220,6 @@ def allow_in_loops(kind: type) -> None:
     )
 
 
-@cache
-def allow_as_branch_input(kind: type) -> None:
-    """Torch 2.11 refuses subclasses among the operands of `torch.cond` and `torch.while_loop`."""
-    helpers: Any = importlib.import_module("torch._higher_order_ops.utils")
-    examples_of = helpers._collect_fake_inputs
-
-    def example(item: object) -> object:
-        found = item.meta.get("example_value") if isinstance(item, Node) else None
-        return found if isinstance(found, kind) else examples_of([item])[0]
-
-    helpers._collect_fake_inputs = lambda items: [example(item) for item in items]
-
-
-@cache
 def bind_inner_sizes_first(kind: type, name: str) -> None:
     """Dynamo binds one new symbol for each size or stride, and none from a multiple like `2 * s`.
 
@@ -274,7 +255,7 @@ def guard_as_recording_would(tensor: Tensor) -> None:
 
 
 def allow_meshes_in_graphs() -> None:
-    if GRAPHS_HOLD_MESHES:
+    if compat.GRAPHS_HOLD_MESHES:
         torch.distributed.device_mesh._register_distributed_opaque_types()
 
 

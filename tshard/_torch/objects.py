@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tshard._torch import dynamo
+
 _data = vars(torch._C.TensorBase)["data"]
 _HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
 
@@ -42,16 +44,46 @@ def remove_hook(tensor: Tensor, hook: Callable[..., object]) -> None:
         del table[key]
 
 
-def on_setting_data(kind: type[Tensor], take: Callable[[Tensor, Tensor], None]) -> None:
-    """Have `plain.data = other` call `take` if `other` is a `kind`."""
+# By the id of a storage: what `.data` has given out of it, or None for an assignment to `.data`.
+# A write through such an alias shows in its own version counter, and in no other.
+data_aliases: dict[int, list[Tensor | None]] = {}
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _note_alias(tensor: Tensor, alias: Tensor | None) -> None:
+    if type(tensor) is Tensor and torch._C._has_storage(tensor):
+        aliases = data_aliases.get(storage_id(tensor))
+        if aliases is not None:
+            aliases.append(alias)
+
+
+class _DataProperty(property):
+    __name__ = "data"  # By which a TorchFunctionMode tells properties apart.
+
+
+def intercept_data(kind: type[Tensor], take: Callable[[Tensor, Tensor], None]) -> None:
+    """Fill `data_aliases`, and have `plain.data = other` call `take` if `other` is a `kind`."""
+
+    def get_data(tensor: Tensor) -> Tensor:
+        alias: Tensor = _data.__get__(tensor)
+        if data_aliases:
+            _note_alias(tensor, alias)
+        return alias
 
     def set_data(tensor: Tensor, other: Tensor) -> None:
         if isinstance(other, kind) and tensor.is_leaf:
             take(tensor, other)
-        else:
-            _data.__set__(tensor, other)
+            return
+        if data_aliases:
+            _note_alias(tensor, None)
+        _data.__set__(tensor, other)
 
-    Tensor.data = property(_data.__get__, set_data, _data.__delete__)  # type: ignore[assignment]
+    dynamo.never_compile_alone(get_data)
+    dynamo.never_compile_alone(set_data)
+    Tensor.data = _DataProperty(get_data, set_data, _data.__delete__)  # type: ignore[assignment]
 
 
 def add_base_to_tensor(mixin: type) -> None:
@@ -87,3 +119,16 @@ def before_fully_sharding(check: Callable[[list[Tensor]], None]) -> None:
         usual(group, params, *args, **kwargs)
 
     FSDPParamGroup.__init__ = start  # type: ignore[assignment, method-assign]
+
+
+def is_saved_in_state_dict(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def call_module(module: nn.Module, *args: object, **kwargs: object) -> object:
+    """Its hooks and its forward, past anything that stands in for them on the instance."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+# Where an instance can hold what runs around its hooks. `Module.compile` fills the second.
+CALL_SLOT, COMPILED_CALL_SLOT = "_call_impl", "_compiled_call_impl"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
-from typing import NamedTuple
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
+
+from tshard import patches
+from tshard._torch import compat
 
 
 class Stage(NamedTuple):
@@ -14,16 +18,32 @@ class Stage(NamedTuple):
     is_probing: bool  # It wants only the results' shapes, and passes uninitialised tensors.
 
 
+# The stage that is running its module, and whether it is probing.
+_running: ContextVar[tuple[Any, bool] | None] = ContextVar("running_stage", default=None)
+
+
 def calling_stage(module: nn.Module) -> Stage | None:
-    library = sys.modules.get("torch.distributed.pipelining.stage")
-    frames = [
-        frame
-        for frame, _ in (traceback.walk_stack(None) if library else ())
-        if frame.f_globals is vars(library) and "self" in frame.f_locals
-    ]
-    if not frames:
+    if (running := _running.get()) is None:
         return None
-    stage = frames[0].f_locals["self"]
+    stage, is_probing = running
     is_whole_stage = getattr(stage.submod, "_orig_mod", stage.submod) is module
-    is_probing = any("inference" in frame.f_code.co_name for frame in frames)
     return Stage(is_whole_stage and not stage.is_last, is_probing)
+
+
+def _run(
+    is_probing: bool, usual: Callable[..., object], stage: object, *args: object, **kwargs: object
+) -> object:
+    token = _running.set((stage, is_probing))
+    try:
+        return usual(stage, *args, **kwargs)
+    finally:
+        _running.reset(token)
+
+
+def install() -> None:
+    from torch.distributed.pipelining.stage import PipelineStage, _PipelineStageBase
+
+    patches.wrap(_PipelineStageBase, "forward_maybe_with_nosync", partial(_run, False))
+    newer, older = compat.STAGE_PROBES
+    probe = newer if hasattr(PipelineStage, newer) else older
+    patches.wrap(PipelineStage, probe, partial(_run, True))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from tshard._torch import compat
+
 
 def flatten(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A nested state dict by the keys that a checkpoint gives it, and each key's path."""
@@ -42,8 +44,5 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
 def run_first(module: torch.nn.Module, hook: Callable[..., object]) -> RemovableHandle:
     """Register a hook, which takes keyword arguments, ahead of a module's others."""
     handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-    # Dynamo in torch 2.11 guards the hooks in the order in which they were put in the table.
-    hooks = list((table := module._forward_pre_hooks).items())
-    table.clear()
-    table.update(hooks)
+    compat.insert_in_own_order(module._forward_pre_hooks)
     return handle

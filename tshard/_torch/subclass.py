@@ -99,7 +99,7 @@ def around_higher_order_op(name: str, around: Callable[..., object]) -> None:
     kind.__call__ = call
 
 
-_library = torch.library.Library("aten", "IMPL")
+_library = cache(lambda: torch.library.Library("aten", "IMPL"))
 _FIRST_KEY = "PythonTLSSnapshot"  # Only subclasses and modes have it, so plain tensors pay nothing.
 
 
@@ -110,7 +110,7 @@ def catch_for_subclasses(op: Op, around: Callable[..., object]) -> None:
     def kernel(keys: Any, *args: object, **kwargs: object) -> object:
         return around(partial(usual, keys), *args, **kwargs)
 
-    _library.impl(op, kernel, _FIRST_KEY, with_keyset=True)
+    _library().impl(op, kernel, _FIRST_KEY, with_keyset=True)
 
 
 def add_to_tensor(name: str, method: Callable[..., object]) -> None:

@@ -65,7 +65,7 @@ def _like(old: Tensor, device: torch.device | str, byte: int | None = None) -> T
     if device == "meta":
         new = torch.empty(old.shape, dtype=old.dtype, device=device)
     else:
-        is_offloaded = isinstance(old, ShardedTensor) and old._is_offloaded
+        is_offloaded = isinstance(old, ShardedTensor) and old._settings.offload
         new = torch.empty_like(old, device="cpu" if is_offloaded else device)
     if byte is not None:
         _bytes_of(new).fill_(byte)

@@ -24,7 +24,11 @@ CHECKS_EVERY_OP = os.environ.get("TSHARD_CHECK", "0") not in ("", "0")
 
 
 class RanksDisagree(ValueError):
-    """Raised on every rank of a mesh, when they did not all do or hold the same."""
+    """The ranks of a mesh did not all do or hold the same.
+
+    The message names your line and the fix. It is raised on every rank that took part, and on a
+    rank that ran a line alone, such as a gather under `if rank == 0`.
+    """
 
 
 def gather_objects(item: _T, mesh: Mesh, cause: str, axes: Axes | None = None) -> list[_T]:
@@ -91,25 +95,6 @@ def together(call: str, mesh: Mesh, function: Callable[[], _T]) -> _T:
         if report:
             raise RanksDisagree(f"{call} at {where()} failed on rank {rank}: {report}") from failure
     return result
-
-
-def check_generators(op: object, mesh: Mesh, generator: torch.Generator | None) -> None:
-    """Random values do not depend on layout, provided that all ranks draw from the same stream.
-
-    That is checked at a mesh's first random op, and at every one under `TSHARD_CHECK=1`.
-    """
-    is_known = mesh.generators_agree and not CHECKS_EVERY_OP
-    if is_known or mesh.coordinate is None or is_capturing(mesh.device):
-        return
-    generator = generator or mesh.generator
-    own = f"seed {generator.initial_seed()}, state {fingerprint(generator.get_state())[:8]}"
-    require_same(
-        f"{op} needs the same random generator state on every rank",
-        gather_objects(own, mesh, "comparing the ranks' random generators"),
-        mesh,
-        "call torch.manual_seed with one seed everywhere; shards still get different numbers",
-    )
-    mesh.generators_agree = True
 
 
 def tell_outsiders(answer: bool | None, mesh: Mesh) -> bool | None:

@@ -182,6 +182,7 @@ class Channel(NamedTuple):
         if sent.dtype not in _WIRE_DTYPES:
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
         group, overlaps = self.mesh.group(self.axes, self.lane or Lane.ACTIVATIONS), self.overlaps
+        self.mesh.world.watchdog.started[group] += 1
         if sent.is_cpu and not self.mesh.is_fake:
             received, sent = received.detach(), sent.detach()
             with c10d.without_the_gil():

@@ -12,18 +12,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from enum import Enum
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tshard import patches
 from tshard._torch import c10d
+from tshard.comm.watchdog import Watchdog
 from tshard.propagation.profiles import CPU, H100_NVLINK, CostProfile, Link, find_profile
 from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.topology import Topology
 
 Axes = tuple[int, ...]
+_T = TypeVar("_T")
 
 
 class Lane(Enum):
@@ -58,8 +61,13 @@ class Mesh(Topology):
         self.axes = tuple(range(self.ndim))
         self.world = world
         self.is_fake = dist.get_backend() == "fake"
-        self.generators_agree = False
-        if self.coordinate is not None:  # Gloo's reduce-scatter is a whole all-reduce.
+        self.owned: dict[type, Any] = {}  # What higher layers keep for it, such as its reducer.
+        patches.apply(patches.Trigger.MESH)
+        if self.device_type == "cuda":
+            patches.apply(patches.Trigger.CUDA_MESH)
+        if self.coordinate is not None:
+            self.groups_of_axes = [device_mesh.get_group(axis) for axis in self.axes]
+            # Gloo's reduce-scatter is a whole all-reduce.
             back_ends = dist.get_backend_config(device_mesh.get_group(0))
             self.has_reduce_scatter = f"{self.device_type}:gloo" not in back_ends
         self._groups: dict[tuple[int, ...], Any] = {}
@@ -114,7 +122,7 @@ class Mesh(Topology):
         assert self.coordinate is not None
         index = tuple(slice(None) if a in axes else i for a, i in enumerate(self.coordinate))
         ranks = self.device_mesh.mesh[index].flatten().tolist()
-        of_each_axis = [self.device_mesh.get_group(axis) for axis in axes]
+        of_each_axis = [self.groups_of_axes[axis] for axis in axes]
         for known in (*of_each_axis, self.world.group):
             if dist.get_process_group_ranks(known) == ranks:
                 return known
@@ -130,6 +138,13 @@ class Mesh(Topology):
                 ranks, own, self.device_type, purpose, high_priority=True
             )
         return self.group(axes, lane)
+
+    def own(self, kind: type[_T]) -> _T:
+        """The mesh's one object of this class, which its variants with local axes share."""
+        if kind not in self.owned:
+            self.owned[kind] = kind()
+        found: _T = self.owned[kind]
+        return found
 
     def with_local_axes(self, axes: Axes) -> Mesh:
         if axes not in self._variants:
@@ -225,11 +240,20 @@ class World:
         self.assumed: dict[DeviceMesh, _Cluster] = {}
         self.answers: Counter[tuple[int, ...]] = Counter()  # Told to outsiders, by a mesh's ranks.
         self.lanes: dict[tuple[c10d.Group, Lane], c10d.Group] = {}  # By the mesh's own group.
+        self.names_in_graphs: dict[Mesh, str] = {}
+        self.meshes_in_graphs: dict[str, Mesh] = {}
+        self.watchdog = Watchdog(group, self._groups_in_use)
         self.warmed_groups: set[str] = set()
         self._devices: dict[str, torch.device] = {"cpu": torch.device("cpu")}
         if dist.get_backend() != "fake":
             # Once only: if a card changed, some ranks might read the old one and some the new.
             c10d.default_store().set(f"tshard/rank/{dist.get_rank()}", json.dumps(_own_card()))
+            self.watchdog.start()
+
+    def _groups_in_use(self) -> list[c10d.Group]:
+        """Those of the training loop. A background save's runs at its own pace, and is left out."""
+        meshes = [mesh for mesh in [*self.meshes.values()] if mesh.coordinate is not None]
+        return [self.group, *(group for mesh in meshes for group in mesh.groups_of_axes)]
 
     def device_of(self, device_type: str) -> torch.device:
         """This rank's device. Only the main thread's current device tells: others start at 0."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard._torch import autograd, dynamo
+from tshard._torch import autograd, compat, dynamo
 from tshard.compiling import shapes
 from tshard.compiling.site import TracedSite, function_for
 from tshard.compiling.value import Traced, ViewOp, traced
@@ -93,7 +93,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, wanted: Spec | None = None) -> Any:
 def _fix_written_sizes(given: Traced) -> None:
     """Torch counts a written input's symbols in one pass, and a dense copy's in another."""
     is_dense = given.spec.strides == packed(given.spec).strides
-    if not is_dense or (torch.is_grad_enabled() and not dynamo.WRITTEN_INPUTS_MAY_VARY):
+    if not is_dense or (torch.is_grad_enabled() and not compat.WRITTEN_INPUTS_MAY_VARY):
         for size in (*given.shape, *given.strides, *given.local.stride()):
             sizes.fixed(size)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard._torch import dynamo
-from tshard.comm.mesh import Mesh, mesh_of
+from tshard import patches
+from tshard._torch import compat, dynamo
+from tshard.comm.mesh import Mesh, current_world, mesh_of
 from tshard.compiling.value import Traced
 from tshard.core import from_shards
 from tshard.core.layouts import Placements, as_placements, make_spec
@@ -21,23 +22,26 @@ from tshard.propagation.spec import packed
 from tshard.transfer import sizes
 from tshard.transfer.sizes import Untraceable
 
-named_meshes: dict[str, Mesh] = {}
 
-
-@cache
 def name_of(mesh: Mesh) -> str:
     """Graphs hold this rank's coordinate and the names of its groups."""
-    members = mesh.coordinate is not None
-    groups = [mesh.device_mesh.get_group(axis).group_name for axis in mesh.axes if members]
-    place = mesh.coordinate, mesh.local_axes
-    name = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, *place, groups))
-    named_meshes[name] = mesh
-    return name
+    names = mesh.world.names_in_graphs
+    if mesh not in names:
+        members = mesh.coordinate is not None
+        groups = [mesh.device_mesh.get_group(axis).group_name for axis in mesh.axes if members]
+        place = mesh.coordinate, mesh.local_axes
+        names[mesh] = repr((mesh.device_type, mesh.shape, mesh.ranks, mesh.names, *place, groups))
+        mesh.world.meshes_in_graphs[names[mesh]] = mesh
+    return names[mesh]
 
 
-@cache
+def mesh_named(name: str) -> Mesh:
+    return current_world().meshes_in_graphs[name]
+
+
 def prepared(mesh: Mesh) -> Mesh:
     """Make all its groups now: a graph that comes from a cache names them, but makes none."""
+    patches.apply(patches.Trigger.TRACE)
     if mesh.coordinate is None:
         raise Untraceable(
             f"on a rank outside the {mesh}",
@@ -59,7 +63,7 @@ def mesh_in_graph(device_mesh: DeviceMesh | None) -> Mesh:
 def from_local(local: Tensor, device_mesh: DeviceMesh | None, *args: Any) -> ShardedTensor:
     """Dynamo steps through this, and puts a single call in its graph."""
     _allow_in_graph()
-    mesh = device_mesh if dynamo.GRAPHS_HOLD_MESHES else _name_for_graph(device_mesh)
+    mesh = device_mesh if compat.GRAPHS_HOLD_MESHES else _name_for_graph(device_mesh)
     return _from_local(local, mesh, *args)
 
 
@@ -84,7 +88,7 @@ def _from_local(
     grad_placements: Placements,
 ) -> ShardedTensor:
     if isinstance(device_mesh, str):
-        device_mesh = named_meshes[device_mesh].device_mesh
+        device_mesh = mesh_named(device_mesh).device_mesh
     if isinstance(local, ShardedTensor) or not dynamo.is_traced(local):
         return from_shards.from_local(
             local, device_mesh, placements, run_check, shape, stride, grad_placements

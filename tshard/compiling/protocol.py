@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tshard._torch import dynamo
+from tshard._torch import compat, dynamo, subclass
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.compiling import outputs
 from tshard.compiling.inputs import Input
-from tshard.compiling.joining import name_of, named_meshes, prepared
+from tshard.compiling.joining import mesh_named, name_of, prepared
 from tshard.compiling.value import Traced, traced
 from tshard.core import mirrors, redistribution
 from tshard.core.interop import data_ptr
@@ -31,7 +31,7 @@ from tshard.transfer import sizes
 
 _INNER = ["_shard"]
 # A tensor that a graph returns twice must come out as one object.
-_returned: dict[object, weakref.ref[ShardedTensor]] = {}
+_returned: weakref.WeakValueDictionary[object, ShardedTensor] = weakref.WeakValueDictionary()
 # Joining its siblings settles a pending output, which then no longer holds the graph's shard.
 _joined_shards: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
@@ -94,18 +94,13 @@ def _traced_signature(tensor: ShardedTensor) -> Signature:
 def unflatten(
     inner: dict[str, Tensor], known: Signature, shape: Sequence[int], strides: Sequence[int]
 ) -> ShardedTensor:
-    shard, mesh = inner["_shard"], named_meshes[known.mesh]
+    shard, mesh = inner["_shard"], mesh_named(known.mesh)
     if dynamo.is_traced(shard):
         prepared(mesh)
-        dynamo.keep_across_graph_breaks(Placement)
-        dynamo.allow_in_loops(ShardedTensor)
-        dynamo.allow_as_branch_input(ShardedTensor)
-        dynamo.bind_inner_sizes_first(ShardedTensor, "_shard")
         spec = known.spec(mesh, sizes.hints(shape), sizes.hints(strides))
         shape, strides = (tuple(map(dynamo.track, each)) for each in (shape, strides))
         return wrap(_traced_input(spec, shard, known, shape, strides))
-    spec, earlier = known.spec(mesh, shape, strides), _returned.get(known.ids)
-    twin = earlier() if earlier else None
+    spec, twin = known.spec(mesh, shape, strides), _returned.get(known.ids)
     if twin is not None and twin.is_leaf:
         is_unchanged = twin._value.local is shard and twin._value.spec is spec
         if is_unchanged or _joined_shards.get(known.ids) is shard:
@@ -119,7 +114,7 @@ def unflatten(
     if known.steps is not None:
         outputs.offer_replay(tensor, known.steps)
     if known.ids is not None:
-        _returned[known.ids] = weakref.ref(tensor)
+        _returned[known.ids] = tensor
     return tensor
 
 
@@ -185,7 +180,7 @@ def conform_gradient(gradient: Tensor, known: object, kind: type | None = None) 
         if isinstance(gradient, ShardedTensor) and kind is Tensor:
             return gradient.full_tensor()
         return None
-    mesh = named_meshes[known.mesh]
+    mesh = mesh_named(known.mesh)
     moved = redistribution.redistribute(
         redistribution.on_mesh(gradient, mesh), mesh, known.placements
     )
@@ -267,3 +262,24 @@ def allow_in_graphs() -> None:
         members = f"is_shard is_replicate is_partial {fields}".split()
         dynamo.allow_as_constant(kind, _as_code, members)
     dynamo.allow_meshes_in_graphs()
+
+
+# The installers of rows in patches.py.
+
+
+def conform_plain_gradients() -> None:
+    subclass.add_to_tensor("__coerce_same_metadata_as_tangent__", conform_gradient)
+
+
+def keep_upsampling_whole() -> None:
+    subclass.keep_upsampling_whole(ShardedTensor)
+
+
+def fill_dynamos_gaps() -> None:
+    dynamo.keep_across_graph_breaks(Placement)
+    dynamo.allow_in_loops(ShardedTensor)
+    dynamo.bind_inner_sizes_first(ShardedTensor, "_shard")
+
+
+def allow_in_branches() -> None:
+    compat.allow_as_branch_input(ShardedTensor)

@@ -41,7 +41,7 @@ class Traced(Value):
     Torch also looks at shards while it is not recording, so nothing here is lazy.
     """
 
-    is_traced = fragile = True
+    is_traced = needs_refresh = True
     input: Input | None = None  # Of a root that the graph is given.
     signature: object = None  # Of the same: how torch described it.
     as_given: tuple[Sizes, Sizes] | None = None  # Likewise: the shape and strides that torch gave.

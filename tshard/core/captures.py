@@ -12,6 +12,7 @@ import torch
 
 from tshard._torch import cuda_graphs
 from tshard.core.value import Value, in_flight
+from tshard.kernels import tables
 
 
 class Capture:
@@ -56,7 +57,7 @@ class _State(cuda_graphs.Listener):
         self.replays = 0  # Of graphs that hold sharded tensors.
         self.kept: WeakSet[Value] = WeakSet()  # The roots that have `terms`.
 
-    def begin(self, graph: torch.cuda.CUDAGraph) -> None:
+    def begin(self, graph: torch.cuda.CUDAGraph | None) -> None:
         for value in list(in_flight):
             value.freshen()
         for root in self.kept:
@@ -73,16 +74,20 @@ class _State(cuda_graphs.Listener):
             root.may_reopen = False
             _keep_terms(root)
         kept = WeakSet(root for root in capture.roots if root.terms is not None)
-        buckets = {id(root.bucket): list(root.bucket) for root in kept if root.bucket}
+        held = tables.hand_over()
+        gradients = [root.gradient for root in kept if root.gradient is not None]
+        buckets = {id(each.bucket): list(each.bucket) for each in gradients if each.bucket}
 
-        def on_replay() -> None:
+        def on_replay(
+            held: object = held,
+        ) -> None:  # The graph keeps this function, and so its tables.
             self.replays += 1
             for root in kept:
                 _reopen(root)
             for members in buckets.values():
                 bucket = dict.fromkeys(members)
                 for member in members:
-                    member.bucket = bucket
+                    member.as_gradient().bucket = bucket
 
         on_replay()
         return on_replay

@@ -1,7 +1,7 @@
 """Writes, and the views that needed communication and so hold copies.
 
 After a write, the root is laid out whole, as on one device. The write goes into that memory, and
-the root and each mirror take their shards from it. docs/architecture.md has a diagram.
+the root and each mirror take their shards from it. The architecture page has a diagram.
 """
 
 from __future__ import annotations

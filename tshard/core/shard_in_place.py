@@ -42,6 +42,10 @@ def take_over(tensor: Tensor, source: Tensor) -> None:
         tensor.grad = gradient.to(tensor.device, tensor.grad_dtype)
 
 
+def install() -> None:
+    objects.intercept_data(ShardedTensor, take_over)
+
+
 def mark_parameter(tensor: ShardedTensor, flag: bool) -> None:
     """`nn.Parameter` sets `_is_param` on subclasses, and `isinstance` reads it."""
     value = value_of(tensor)

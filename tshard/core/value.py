@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
 from weakref import WeakSet, ref
@@ -36,6 +37,15 @@ class Followers(Protocol):
     def catch_up(self, root: Value) -> None: ...
 
 
+@dataclass
+class GradientRecord:
+    """What a root holds once it is a parameter's gradient."""
+
+    wire_dtype: torch.dtype | None = None  # In which the user wants its terms summed.
+    bucket: dict[Value, None] | None = None  # The gradients that settle together with it.
+    on_settled: Callable[[], None] | None = None
+
+
 class Value:
     """One rank's shard of a tensor, and the spec that says how it relates to the whole.
 
@@ -44,36 +54,45 @@ class Value:
       `offset` and the spec's strides say where a value would lie in that memory.
     - A view's shard views the root's, unless it `is_mirror`: then it needed communication, and
       holds a copy that every write brings up to date.
-    - A `fragile` value needs `freshen()` before use. It is a mirror, or a view whose root may have
-      been settled, or its shard is still `pending`.
+    - A value that `needs_refresh` must be passed through `freshen()` before its shard is read.
+
+    A value is of just one of these kinds, and the fields of the others keep their defaults:
+
+        kind      root     own fields            needs_refresh
+        root      None     "Of roots", below     no
+        pending   None     pending, deferred     until its shard has arrived; then it is a root
+        view      a root   offset, anchor        while its root may yet be settled
+        mirror    a root   offset, flips         always
 
     While torch traces, values are of a subclass that overrides the methods marked "protocol".
     """
 
     # Defaults live on the class, so that making a value sets just two attributes.
     is_traced = False
-    root: Value | None = None  # None for a root itself.
-    offset = 0  # In elements.
-    fragile = False
-    is_mirror = False
-    flips: tuple[Flip, ...] = ()  # Of a mirror: what it does to the root's numbers.
-    anchor: tuple[Spec, Tensor] | None = None  # The root, as this view of it last saw it.
-    pending: Callable[[], Tensor] | None = None
-    deferred: Deferred | None = None  # What the shard is built from, if a reader may prefer that.
+    needs_refresh = False
     scattered: tuple[Spec, int, Tensor] | None = None  # The last reduce-scatter, and its version.
     is_borrowed = False  # The shard came from outside, where autograd may have saved it.
     lent: tuple[ref[Tensor], Tensor] | None = None  # A wrapper, and the shard as graphs get it.
 
-    # Of roots only.
+    # Of views and mirrors.
+    root: Value | None = None
+    offset = 0  # In elements.
+    anchor: tuple[Spec, Tensor] | None = None  # The root, as this view of it last saw it.
+    is_mirror = False
+    flips: tuple[Flip, ...] = ()  # What a mirror does to the root's numbers.
+
+    # Of pending values.
+    pending: Callable[[], Tensor] | None = None
+    deferred: Deferred | None = None  # What the shard is built from, if a reader may prefer that.
+
+    # Of roots.
     version = 0
     exposed = False  # Someone else holds the shard, so settling must not overwrite it.
     may_reopen = False  # Once settled it may become pending again, so views keep their anchors.
     terms: tuple[Spec, Tensor] | None = None  # The pending form in which a graph knows it.
     in_cuda_graph = False
     mirrors: Followers | None = None  # None only if no rank has any.
-    bucket: dict[Value, None] | None = None  # Gradients that settle together.
-    on_settled: Callable[[], None] | None = None
-    wire_dtype: torch.dtype | None = None  # In which the user wants its terms summed.
+    gradient: GradientRecord | None = None
 
     def __init__(self, spec: Spec, local: Tensor) -> None:
         self.spec = spec
@@ -128,11 +147,17 @@ class Value:
 
     def sent_spec(self) -> Spec:
         """It may name a wider dtype than the shard has, since the pack does that cast."""
-        wire = (self.root or self).wire_dtype
+        gradient = (self.root or self).gradient
+        wire = None if gradient is None else gradient.wire_dtype
         is_summed = (
             wire is not None and self.spec.partial_axes and self.spec.dtype.is_floating_point
         )
         return self.spec.replace(sum_dtype=wire) if is_summed else self.spec
+
+    def as_gradient(self) -> GradientRecord:
+        if self.gradient is None:
+            self.gradient = GradientRecord()
+        return self.gradient
 
     def moved_shard(self, target: Spec, cause: Cause, borrow: bool = False) -> Tensor:
         return self.transfer([self], [target], cause, borrow)[0]
@@ -156,7 +181,7 @@ class Value:
     def later(spec: Spec, like: Tensor, pending: Callable[[], Tensor]) -> Value:
         """A value whose shard is computed, or waited for, at its first use."""
         value = Value(spec, like.new_empty(0))
-        value.pending, value.fragile = pending, True
+        value.pending, value.needs_refresh = pending, True
         return value
 
     def view(self, spec: Spec, local: Tensor, offset: int) -> Value:
@@ -167,13 +192,13 @@ class Value:
         if self.is_mirror:
             view.follow(root, self.flips)
         elif root.spec.partial_axes or root.may_reopen:
-            view.anchor, view.fragile = (root.spec, root.local), True
+            view.anchor, view.needs_refresh = (root.spec, root.local), True
         return view
 
     def follow(self, root: Value, flips: tuple[Flip, ...]) -> None:
         """Become one of the root's mirrors."""
         assert root.mirrors is not None
-        self.root, self.flips, self.is_mirror, self.fragile = root, flips, True, True
+        self.root, self.flips, self.is_mirror, self.needs_refresh = root, flips, True, True
         root.mirrors.add(self)
 
     def freshen(self) -> Value:
@@ -182,7 +207,7 @@ class Value:
         elif self.pending is not None:
             with in_mode_of(self.local):
                 self.local = self.pending()
-            self.pending, self.deferred, self.fragile = None, None, False
+            self.pending, self.deferred, self.needs_refresh = None, None, False
         elif self.is_mirror and self.root and self.root.mirrors:
             self.root.mirrors.catch_up(self.root)
         return self
@@ -199,8 +224,8 @@ class Value:
             offset = local.storage_offset() - old_local.storage_offset()
             offset += root.local.storage_offset()
             self.local = root.local.as_strided(local.shape, local.stride(), offset)
-        self.fragile = bool(root.spec.partial_axes) or root.may_reopen
-        self.anchor = (root.spec, root.local) if self.fragile else None
+        self.needs_refresh = bool(root.spec.partial_axes) or root.may_reopen
+        self.anchor = (root.spec, root.local) if self.needs_refresh else None
 
 
 in_flight: WeakSet[Value] = WeakSet()  # Values whose collectives may still be running.
@@ -240,8 +265,8 @@ def settle(requests: Iterable[tuple[Value, Axes]], cause: Cause) -> None:
     wanted: dict[Value, set[int]] = {}
     for value, axes in requests:
         root = value.root or value
-        while root.bucket:
-            mate, _ = root.bucket.popitem()
+        while root.gradient is not None and root.gradient.bucket:
+            mate, _ = root.gradient.bucket.popitem()
             wanted.setdefault(mate, set()).update(mate.spec.partial_axes)
         wanted.setdefault(root, set()).update(axes)
     for roots in [[*wanted]] if len(wanted) == 1 else batches(wanted):
@@ -250,10 +275,11 @@ def settle(requests: Iterable[tuple[Value, Axes]], cause: Cause) -> None:
         with in_mode_of(roots[0].local):
             shards = roots[0].transfer(roots, targets, cause, donate=donate)
         for root, spec, shard in zip(roots, targets, shards, strict=True):
-            root.bucket = None
             root.hold(spec, shard)
-            if root.on_settled is not None:
-                root.on_settled()
+            if root.gradient is not None:
+                root.gradient.bucket = None
+                if root.gradient.on_settled is not None:
+                    root.gradient.on_settled()
 
 
 def batches(roots: Iterable[Value]) -> list[list[Value]]:

@@ -14,7 +14,7 @@ from tshard._torch.subclass import pytree
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.fsdp.adopt_params import adopt_plain
-from tshard.parallel.fsdp.hooks import hooks_in
+from tshard.parallel.state import schedulers_in
 
 _T = TypeVar("_T")
 TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27"}
@@ -22,8 +22,8 @@ TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27"}
 
 def data_mesh(model: nn.Module, call: str) -> Mesh:
     """The model's mesh, whose local axes are those over which batches are split."""
-    hooks = hooks_in(model)
-    meshes = [each.scheduler.mesh for each in hooks]
+    schedulers = schedulers_in(model)
+    meshes = [scheduler.mesh for scheduler in schedulers]
     meshes += [mesh_in(spec_of(p)) for p in model.parameters() if isinstance(p, ShardedTensor)]
     if not meshes:
         raise ValueError(f"{call}: the model is not sharded; call tshard.shard_module first")
@@ -33,7 +33,7 @@ def data_mesh(model: nn.Module, call: str) -> Mesh:
             f"{call}: the model is on a {mesh}, but the job has {dist.get_world_size()} ranks. "
             "Shard it on a mesh of all of them, with local_batch for the axis of the data"
         )
-    for axis in (axis for each in hooks for axis in each.options.gathered_axes):
+    for axis in (axis for each in schedulers for axis in each.options.gathered_axes):
         if axis not in mesh.local_axes and mesh.shape[axis] > 1:
             name = mesh.names[axis] if mesh.names else axis
             raise ValueError(
@@ -46,7 +46,7 @@ def data_mesh(model: nn.Module, call: str) -> Mesh:
 
 def may_skip_sums(model: nn.Module) -> bool:
     """Between micro-batches. A fully sharded model would have to hold whole gradients."""
-    return not any(hooks.scheduler.gathers for hooks in hooks_in(model))
+    return not any(scheduler.all_gathers_params for scheduler in schedulers_in(model))
 
 
 def plain(tree: _T) -> _T:

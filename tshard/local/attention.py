@@ -34,9 +34,10 @@ class _ShardGenerators(cuda_graphs.Listener):
         self.generators: dict[tuple[int, int], torch.Generator] = {}  # By device and shard.
         self.used: dict[tuple[int, int], torch.Generator] = {}
 
-    def begin(self, graph: torch.cuda.CUDAGraph) -> None:
+    def begin(self, graph: torch.cuda.CUDAGraph | None) -> None:
         self.used = {}
         for generator in self.generators.values():
+            assert graph is not None
             graph.register_generator_state(generator)
 
     def end(self) -> cuda_graphs.OnReplay | None:

@@ -1,101 +1,173 @@
-"""A plain input counts as replicated, so a model's first calls check that it is."""
+"""A plain tensor counts as replicated, so a sharded model checks that it is, for the whole run.
+
+Its first calls compare their inputs before they send anything. They, and then every 32nd, also note
+each plain tensor that meets a sharded one until backward, and the generators if forward drew from
+them. That summary is shared at the next call; see comm/comparisons.py.
+"""
 
 from __future__ import annotations
 
 import itertools
-import warnings
+import zlib
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from tshard import events
-from tshard._torch import autograd, dynamo, state_dicts
-from tshard.comm.agreement import RanksDisagree, fingerprint, gather_objects, where
-from tshard.comm.mesh import Mesh, mesh_in
+from tshard._torch import autograd, compat, dynamo, pipelining
+from tshard.comm import comparisons
+from tshard.comm.agreement import RanksDisagree, fingerprint, gather_objects, require_same, where
+from tshard.comm.meetings import meet_now_and_then
+from tshard.comm.mesh import Mesh
+from tshard.core import audit
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
-from tshard.parallel.hooks import as_pin
-from tshard.parallel.pipeline import meet_pipeline
+from tshard.parallel import pipeline
+from tshard.parallel.state import ModelState
 from tshard.propagation.call import leaves
 
-_CHECKED_CALLS = 2
+_FIRST_CALLS = 2
+_GENERATORS = "the random generators that forward drew from"
 
 
-class _Calls:
-    def __init__(self, mesh: Mesh) -> None:
-        self.count, self.axes = 0, mesh.inner_axes
-        self.is_alone = mesh.count(self.axes) == 1
+class InputCheck:
+    """One model's checks, along the mesh axes that are not local."""
+
+    def __init__(self, state: ModelState) -> None:
+        self.state, self.calls = state, 0
+        self._is_stage = False
+        self._is_sharded: bool | None = None
+        self._audit: audit.Audit | None = None  # Begun at the last call, and not yet shared.
+        self._generators: list[int] | None = None  # Their states as a checked call began.
+        self._late = comparisons.LateCheck()
+        state.hooks.before(state.model, partial(_before, self), first=True)
+        state.hooks.after(state.model, partial(_after, self))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_audit": None, "_generators": None}
+
+    def before_forward(self, tensors: list[Tensor], is_traced: bool = False) -> None:
+        model, mesh = self.state.model, self.state.mesh
+        stage = pipelining.calling_stage(model)
+        if stage and stage.sends_results and not self._is_stage:
+            self._is_stage = True
+            self.state.hooks.after(model, pipeline.whole_results)
+        if mesh is None or (stage and stage.is_probing) or not self._may_check(mesh):
+            return
+        if self._is_sharded and not is_traced:
+            meet_now_and_then(mesh, mesh.inner_axes, f"a call of {type(model).__name__}")
+        if self._audit is not None:
+            self._share_audit(mesh)
+        plain = [tensor for tensor in tensors if audit.is_comparable(tensor)]
+        if self.calls < _FIRST_CALLS and plain:
+            self._compare_now(mesh, plain)
+        self.calls += 1
+        if not is_traced and (self.calls <= _FIRST_CALLS or self.calls % comparisons.PERIOD == 0):
+            self._audit = audit.state.current = audit.Audit(mesh)
+            self._audit.note(f"the inputs of {type(model).__name__}", plain)
+            self._generators = _digests(mesh)
+
+    def after_forward(self) -> None:
+        before, self._generators, mesh = self._generators, None, self.state.mesh
+        if before is None or mesh is None or self._audit is None:
+            return
+        if not torch.is_grad_enabled():  # No loss follows.
+            audit.state.current = None
+        # Generators may differ as long as the model draws nothing from them.
+        drawn = [old * (old != new) for old, new in zip(before, _digests(mesh), strict=True)]
+        if self.calls > _FIRST_CALLS:
+            self._audit.note(_GENERATORS, [torch.tensor(drawn, device="cpu")])
+            return
+        with events.unwatched():
+            own = f"state {zlib.crc32(repr(drawn).encode()):08x}"
+            everyones = gather_objects(own, mesh.inner(), "comparing the ranks' random generators")
+        what = f"{type(self.state.model).__name__} drew random numbers that differ between ranks"
+        require_same(what, everyones, mesh.inner(), comparisons.SAME_SEED)
+
+    def _may_check(self, mesh: Mesh) -> bool:
+        if mesh.is_fake or mesh.coordinate is None or mesh.count(mesh.inner_axes) == 1:
+            return False
+        if autograd.is_transforming() or autograd.backward_pass_id() >= 0:
+            return False
+        if self._is_sharded is None:
+            specs = map(spec_of, leaves([*self.state.model.parameters()], ShardedTensor))
+            self._is_sharded = any(a in mesh.inner_axes for spec in specs for a in spec.shard_axes)
+        # One rank may run a replicated model alone, as long as it does not train it.
+        return (self._is_sharded or torch.is_grad_enabled()) and not is_capturing(mesh.device)
+
+    def _compare_now(self, mesh: Mesh, plain: list[Tensor]) -> None:
+        own = [(tuple(tensor.shape), fingerprint(tensor)) for tensor in plain]
+        with events.unwatched():
+            found = gather_objects(own, mesh, "comparing the ranks' plain inputs", mesh.inner_axes)
+        for position, other in enumerate(found):
+            if other != found[0]:
+                what = f"the plain inputs of {type(self.state.model).__name__} at {where()}"
+                raise _disagreement(mesh, what, position)
+
+    def _share_audit(self, mesh: Mesh) -> None:
+        own, self._audit, audit.state.current = self._audit, None, None
+        assert own is not None
+        slots = range(audit.SLOTS)
+        lines = [zlib.crc32(repr(own.lines.get(slot)).encode()) for slot in slots]
+        nothing = torch.zeros(2, dtype=torch.float64, device=mesh.device)
+        summaries = torch.stack([own.summaries.get(slot, nothing) for slot in slots])
+        numbers = torch.cat([comparisons.on_device(lines, mesh.device)[:, None], summaries], 1)
+        self._late.start(numbers, mesh, mesh.inner_axes, partial(_judge, mesh, own.lines))
 
 
-def check_first_calls(model: nn.Module, mesh: Mesh) -> None:
-    """Along the axes that are not local."""
-    for key, hook in list((hooks := state_dicts.forward_hooks(model)[0]).items()):
-        if isinstance(hook, partial) and hook.func is _before:
-            del hooks[key]
-    if not mesh.inner_axes:
-        return
-    hook = as_pin(partial(_before, _Calls(mesh)))
-    state_dicts.run_first(model, hook)
+def _judge(mesh: Mesh, names: dict[int, list[str]], everyones: Tensor) -> None:
+    """`everyones` is [rank, slot, 3]. A line that only some ranks ran proves nothing."""
+    lines, totals, slacks = everyones.unbind(2)
+    differs = ((totals - totals[0]).abs() > slacks.amax(0)) & (lines == lines[0]).all(0)
+    for position, slot in differs.nonzero().tolist():
+        if _GENERATORS in names.get(slot, ()):
+            raise RanksDisagree(
+                f"{_GENERATORS} differ between ranks. To fix it, {comparisons.SAME_SEED}"
+            )
+        what = " or ".join(names.get(slot, ()))
+        raise _disagreement(
+            mesh, what if "inputs" in what else f"the plain tensors at {what}", position
+        )
 
 
-def _before(calls: _Calls, model: nn.Module, args: object, kwargs: object) -> None:
+def _digests(mesh: Mesh) -> list[int]:
+    return [comparisons.digest_of(each) for each in (torch.default_generator, mesh.generator)]
+
+
+def _disagreement(mesh: Mesh, what: str, position: int) -> RanksDisagree:
+    """`position` is that of a rank, among the inner axes' ranks, that differs from the first."""
+    places = itertools.product(*(range(mesh.shape[axis]) for axis in mesh.inner_axes))
+    place = next(itertools.islice(places, position, None))
+    axis = next(axis for axis, index in zip(mesh.inner_axes, place, strict=True) if index)
+    name = mesh.names[axis] if mesh.names else axis
+    return RanksDisagree(
+        f"{what} differ along mesh axis {name!r}, but count as replicated there. If each rank has "
+        f"its own batch, pass local_batch={name!r} to shard_module, or join the batches with "
+        "shard_batch; under a trainer, also call tshard.prepare. Otherwise pass the same tensors, "
+        "and seed these ranks alike"
+    )
+
+
+def _before(check: InputCheck, model: nn.Module, args: object, kwargs: object) -> None:
     if torch.compiler.is_dynamo_compiling():
         _while_tracing(*leaves((args, kwargs), Tensor))
-    elif calls.count < _CHECKED_CALLS:
-        _check(calls, model, list(leaves((args, kwargs), Tensor)))
+    else:
+        check.before_forward([*leaves((args, kwargs), Tensor)])
+
+
+def _after(check: InputCheck, model: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        check.after_forward()
 
 
 @dynamo.run_while_tracing
 def _while_tracing(*tensors: Tensor) -> None:
     """Only the very first call is sure to be traced on every rank."""
-    calls, model = dynamo.traced_local("calls"), dynamo.traced_local("model")
-    if not calls.count:
-        _check(calls, model, list(tensors))
+    check = compat.traced_local("check")
+    if not check.calls:
+        check.before_forward(list(tensors), is_traced=True)
 
 
 dynamo.never_compile_alone(_before)
-
-
-def _check(calls: _Calls, model: nn.Module, tensors: list[Tensor]) -> None:
-    if meet_pipeline(model):
-        return
-    parameters = [p for p in model.parameters() if isinstance(p, ShardedTensor)]
-    plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and not t.is_meta]
-    if not parameters or autograd.is_transforming() or autograd.backward_pass_id() >= 0:
-        return
-    mesh = mesh_in(spec_of(parameters[0]))
-    specs = [spec_of(p) for p in parameters if spec_of(p).mesh is mesh]
-    sharding = {axis for spec in specs for axis in spec.shard_axes if mesh.shape[axis] > 1}
-    axes = calls.axes
-    if mesh.is_fake or mesh.coordinate is None or calls.is_alone:
-        calls.count = _CHECKED_CALLS
-        return
-    if is_capturing(mesh.device):
-        return
-    if not (sharding or torch.is_grad_enabled()):  # One rank may run such a call alone.
-        return
-    calls.count += 1
-    if not plain or mesh.ndim <= max(axes):
-        return
-    own = [(tuple(tensor.shape), fingerprint(tensor)) for tensor in plain]
-    with events.unwatched():
-        found = gather_objects(own, mesh, "comparing the ranks' plain inputs")
-    held = dict(zip(itertools.product(*map(range, mesh.shape)), found, strict=True))
-    differing = [
-        a for a in axes if any(held[at] != held[(*at[:a], 0, *at[a + 1 :])] for at in held)
-    ]
-    if not differing:
-        return
-    axis = next((axis for axis in differing if axis in sharding), differing[0])
-    name = mesh.names[axis] if mesh.names else axis
-    message = (
-        f"the plain inputs of {type(model).__name__} at {where()} differ along mesh axis {name!r}, "
-        "but count as replicated there. If each rank has its own batch, pass "
-        f"local_batch={name!r} to shard_module, or join the batches with shard_batch; under a "
-        "trainer, also call tshard.prepare. Otherwise pass the same inputs"
-    )
-    if axis in sharding:
-        calls.count = 0
-        raise RanksDisagree(message)
-    warnings.warn(message, stacklevel=events.user_frame()[1])
+dynamo.never_compile_alone(_after)

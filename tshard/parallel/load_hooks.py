@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tshard._torch import objects
 from tshard.comm.mesh import mesh_in
 from tshard.core.creation import distribute_tensor
-from tshard.core.dispatch.local_batch import move_to_variant
+from tshard.core.dispatch import local_batch
 from tshard.core.tensor import ShardedTensor, spec_of
 
 
@@ -26,8 +29,8 @@ def like_parameter(tensor: Tensor, parameter: Tensor) -> Tensor:
     spec = spec_of(parameter).without_terms()
     mesh = mesh_in(spec)
     part = distribute_tensor(tensor.detach(), mesh.device_mesh, spec.placements, src_data_rank=None)
-    move_to_variant(part, mesh)
-    return part.cpu() if parameter._is_offloaded else part
+    local_batch.move_to_variant(part, mesh)
+    return part.cpu() if parameter._settings.offload else part
 
 
 def _before_assigning(
@@ -47,31 +50,39 @@ def _state_like_parameter(tensor: Tensor, parameter: Tensor) -> Tensor:
     return like_parameter(tensor, parameter) if tensor.ndim else tensor  # Counters stay plain.
 
 
-class _Keeper:
-    """Optimizers are watched only once some parameter is sharded."""
+class _OptimizerWatch:
+    """An optimizer's state may date from before its parameters were sharded."""
 
     def __init__(self) -> None:
-        self._registrations = 0
-        self._seen: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self.shardings = 0  # How often a sharded parameter has been put on a module.
+        self._seen = WeakIdKeyDictionary()  # For each optimizer, that count at its last step.
 
-    def on_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
-        if isinstance(parameter, ShardedTensor):
-            if not self._registrations:
-                register_optimizer_step_pre_hook(self._before_step)
-                objects.on_loading_optimizer_state(_state_like_parameter)
-            self._registrations += 1
-            objects.before_loading(module, _before_assigning)
-
-    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        """Its state may date from before its parameters were sharded."""
-        if torch.compiler.is_compiling() or self._seen.get(optimizer) == self._registrations:
+    def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
             return
-        self._seen[optimizer] = self._registrations
+        local_batch.optimizer_step.is_running = True
+        if self._seen.get(optimizer) == self.shardings:
+            return
+        self._seen[optimizer] = self.shardings
         for parameter, state in optimizer.state.items():
             for name, item in state.items() if isinstance(state, dict) else ():
                 if isinstance(item, Tensor):
                     state[name] = _state_like_parameter(item, parameter)
 
+    def after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            local_batch.optimizer_step.is_running = False
+
+
+_optimizers = _OptimizerWatch()
+
+
+def note_sharded_parameter(module: nn.Module) -> None:
+    _optimizers.shardings += 1
+    objects.before_loading(module, _before_assigning)
+
 
 def install() -> None:
-    nn.modules.module.register_module_parameter_registration_hook(_Keeper().on_parameter)
+    register_optimizer_step_pre_hook(_optimizers.before_step)
+    register_optimizer_step_post_hook(_optimizers.after_step)
+    objects.on_loading_optimizer_state(_state_like_parameter)

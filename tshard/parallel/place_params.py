@@ -34,13 +34,13 @@ def place_parameters(
     while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
         tensor, names = owners.popitem()
         if names[0] in layouts:
-            _place(tensor, mesh, layouts[names[0]], source)
+            place(tensor, mesh, layouts[names[0]], source)
         elif with_buffers:
             tensor = _same_everywhere(tensor, mesh, source)
         replace_tensor(model, names, tensor)  # Also lets torch's registration hooks see it.
 
 
-def _place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) -> None:
+def place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) -> None:
     if mesh.local_axes and is_quantised(parameter):  # It is frozen, so each program has its own.
         layout = tuple(layout[axis] for axis in mesh.inner_axes)
         if all(placement is REPLICATE for placement in layout):
@@ -48,6 +48,21 @@ def _place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) ->
         mesh = mesh.inner()
     whole = parameter.detach()
     take_over(parameter, distribute_tensor(whole, mesh.device_mesh, layout, src_data_rank=source))
+
+
+def require_shardable(model: nn.Module) -> None:
+    """A trained weight that was passed over would learn from only one rank's batch."""
+    for name, parameter in model.named_parameters():
+        if (
+            parameter.requires_grad
+            and is_quantised(parameter)
+            and not hasattr(parameter, "placements")
+        ):
+            raise TypeError(
+                f"shard_module: {name} is a {type(parameter).__name__}, which can be sharded only "
+                "if it is frozen. Train plain weights; for torchao's float8, convert the model "
+                "with enable_fsdp_float8_all_gather=False"
+            )
 
 
 def is_quantised(parameter: Tensor) -> bool:

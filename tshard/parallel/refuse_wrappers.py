@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
 
 from torch import Tensor, nn
 
 from tshard._torch import objects
 from tshard.core.tensor import ShardedTensor
+from tshard.parallel import state
 
 
 def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
@@ -25,9 +25,9 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> 
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
     if isinstance(module, wrappers) and submodule is not None:
         _refuse(type(module).__name__, submodule.parameters())
+    state.note_submodule(module, submodule)
 
 
-@cache
-def refuse_torchs() -> None:
+def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_submodule)
     objects.before_fully_sharding(lambda parameters: _refuse("torch's fully_shard", parameters))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tshard.comm.mesh import Mesh
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.hooks import as_pin
+from tshard.parallel.hooks import ModelHooks
 from tshard.planning.naming import replace_inputs, replace_leaves
 from tshard.planning.records import Entry, PlanRecord, describe_tensor
 
@@ -32,14 +32,13 @@ def check_fit(plan: PlanRecord, model: nn.Module, mesh: Mesh) -> None:
             )
 
 
-def pin_ends(plan: PlanRecord, model: nn.Module, mesh: Mesh) -> None:
+def pin_ends(hooks: ModelHooks, plan: PlanRecord, model: nn.Module, mesh: Mesh) -> None:
     """Lay out the model's own inputs and outputs as planned, whichever of them a call has."""
     inputs = {n: entry for n, entry in plan.inputs.items() if entry.on(mesh).shard_axes}
     if inputs:
-        hook = as_pin(partial(_pin_inputs, mesh, inputs))
-        model.register_forward_pre_hook(hook, with_kwargs=True)
+        hooks.before(model, partial(_pin_inputs, mesh, inputs))
     if plan.outputs:
-        model.register_forward_hook(as_pin(partial(_pin_outputs, mesh, plan.outputs)))
+        hooks.after(model, partial(_pin_outputs, mesh, plan.outputs))
 
 
 def _pin(mesh: Mesh, entries: Mapping[str, Entry], name: str, tensor: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tshard._torch import dynamo, state_dicts
+from tshard._torch import dynamo
 from tshard._torch.subclass import DEPENDS_ON_DATA, DispatchMode, FakeTensor, FakeTensorMode, pytree
-from tshard.parallel.hooks import is_pin
+from tshard.parallel.state import owner_of
 from tshard.planning.frozen import FrozenState
 from tshard.planning.naming import PLAIN, name_leaves, replace_inputs
 from tshard.propagation.call import leaves, map_leaves
@@ -61,15 +61,16 @@ def capture(
     untouched = FrozenState(model)
     try:
         with torch.inference_mode(False), torch.random.fork_rng([]):
-            for hooks in (
-                h for module in model.modules() for h in state_dicts.forward_hooks(module)
-            ):
-                for key in [key for key, hook in hooks.items() if is_pin(hook)]:
-                    del hooks[key]
+            # The planner runs on whole tensors, so tshard's own hooks are left out for the while.
+            modules = set(model.modules())
+            for state in {*filter(None, map(owner_of, modules))}:
+                for module, handle in (*state.hooks.handles, *state.pins.handles):
+                    if module in modules:
+                        handle.remove()
             unpinned = FrozenState(model)
             with torch.set_grad_enabled(records_gradients):
                 captured = _capture(model, mesh, args, kwargs, device, param_dtype)
-            return captured._replace(changes_state=unpinned.restore())
+            return captured._replace(changes_state=unpinned.restore() or captured.changes_state)
     finally:
         untouched.restore()
 
@@ -134,6 +135,8 @@ class _Step(nn.Module):
     def forward(self, args: Any, kwargs: Any) -> Capture:
         recorder, tape = self.recorder, self.recorder.tape
         buffers = dict(self.model.named_buffers())
+        state = [*self.model.parameters(), *buffers.values()]
+        storages = [tensor.untyped_storage() for tensor in state]
         with ExitStack() as hooks:
             for name, module in list(self.model.named_modules())[1:]:
                 note = partial(recorder.note_call, name)
@@ -146,6 +149,8 @@ class _Step(nn.Module):
         for name, buffer in self.model.named_buffers():
             if buffers.get(name) is not buffer:
                 raise ValueError(f"a plan cannot follow the assignment to {name}; use copy_()")
+        # `buffer.data = new` is no op that a graph could hold, so such a model runs as it is.
+        repoints = any(t.untyped_storage() is not s for t, s in zip(state, storages, strict=True))
         recorder.note_updates()
         backward_start = len(tape.nodes)
         recorder.storages_read.clear()
@@ -177,7 +182,7 @@ class _Step(nn.Module):
             name for name, out in outputs.items() if id(out.untyped_storage()) in read
         )
         found = graph, constants, recorder.takers(), differentiable, loss, rebuild, saved
-        return Capture(*found, recorder.repeats)
+        return Capture(*found, recorder.repeats, changes_state=repoints)
 
 
 def _find_loss(outputs: Mapping[str, Tensor]) -> str | None:

@@ -19,8 +19,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from tshard import events
+from tshard.parallel.input_check import InputCheck
+from tshard.parallel.state import ModelState
 from tshard.planning.naming import PLAIN
 
+_OURS = InputCheck, ModelState  # Their counters change with each call, and no model reads them.
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
     *events.LIBRARIES,
@@ -69,7 +72,7 @@ class FrozenState:
         return not is_unchanged
 
     def _visit(self, item: object, depth: int) -> None:
-        if isinstance(item, (*PLAIN, Tensor)) or depth < 0 or id(item) in self._seen:
+        if isinstance(item, (*PLAIN, Tensor, *_OURS)) or depth < 0 or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         for child in self._children(item):

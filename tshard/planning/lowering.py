@@ -19,8 +19,8 @@ from tshard.comm.mesh import Mesh, mesh_in, mesh_of
 from tshard.core.redistribution import moved
 from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
-from tshard.parallel.fsdp.hooks import hooks_in
 from tshard.parallel.place_params import place_parameters, resolve_plan
+from tshard.parallel.state import states_in
 from tshard.planning.applying import check_fit
 from tshard.planning.capture import Capture, capture
 from tshard.planning.frozen import FrozenState
@@ -58,7 +58,7 @@ class LoweredModel(nn.Module):
         self._mesh = mesh = mesh_of(device_mesh)
         if mesh.coordinate is None:
             raise ValueError(f"this rank is outside the {mesh}, so it cannot run a plan on it")
-        if any(hooks.options.local_axes for hooks in hooks_in(model)):
+        if any(state.options.local_axes for state in states_in(model)):
             raise ValueError("a lowered plan runs one joined batch; shard without local_batch")
         check_fit(plan, model, mesh)
         if not all(_lies(p, mesh, plan[name]) for name, p in model.named_parameters()):

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tshard import patches
 from tshard.core.creation import distribute_tensor
 from tshard.core.tensor import ShardedTensor
 from tshard.kernels.backend import interpreting, twins
@@ -124,6 +125,7 @@ def _alone(device: torch.device, is_full: bool) -> Iterator[Section]:
     yield "Versions", _versions()
     yield "Devices", _devices()
     yield "Settings", _settings(device.type)
+    yield "What tshard changes in other libraries, and when", _patches()
     gpus = torch.cuda.device_count()
     gloo = _try_gloo()
     nccl = _try_nccl(device, gpus if is_full else min(gpus, 2))
@@ -213,6 +215,12 @@ def _torch_version(version: str) -> Finding:
     if release(version) > release(newest):
         return Finding("torch", f"{version}, newer than {tested}: check it with --full")
     return Finding("torch", f"{version}, in {tested}")
+
+
+def _patches() -> Iterator[Finding]:
+    for patch in patches.PATCHES:
+        if patch.is_needed:
+            yield Finding(patch.trigger.value.replace("`", ""), patch.target.replace("`", ""))
 
 
 def _devices() -> Iterator[Finding]:

@@ -1,7 +1,6 @@
 import copy
 import dataclasses
 import io
-import warnings
 
 import pytest
 import torch
@@ -279,8 +278,6 @@ def test_plain_batches_that_differ_without_local_batch(mesh, compiles):
 
     with pytest.raises(Exception, match=r"RanksDisagree|local_batch='dp'"):
         call("dp", fully_shard="dp")
-    with pytest.warns(UserWarning, match="local_batch='tp'"):
+    with pytest.raises(Exception, match="local_batch='tp'"):
         call("tp", fully_shard="dp")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*local_batch")
-        call("dp", fully_shard="dp", local_batch="dp")
+    call("dp", fully_shard="dp", local_batch="dp")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tshard._torch import autograd
+from tshard._torch import autograd, objects
 from tshard._torch.autograd import Context, Function
 from tshard.comm.mesh import mesh_in, mesh_of
 from tshard.core import from_shards, redistribution
@@ -191,3 +191,7 @@ class MembersOfWrappers:
     redistribute = _IfSharded(lambda tensor: partial(redistribute, tensor))
     to_local = _IfSharded(lambda tensor: partial(to_local, tensor))
     full_tensor = _IfSharded(lambda tensor: partial(full_tensor, tensor))
+
+
+def install() -> None:
+    objects.add_base_to_tensor(MembersOfWrappers)

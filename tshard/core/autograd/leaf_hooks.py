@@ -7,15 +7,18 @@ buckets.py decides when it settles.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from tshard import patches
 from tshard._torch import autograd, subclass
 from tshard.comm.mesh import mesh_in
-from tshard.core.autograd.reducer import queue_of
+from tshard.core.autograd.buckets import Buckets
 from tshard.core.redistribution import gradient_for, gradient_layout, on_mesh, redistribute
 from tshard.core.tensor import ShardedTensor, spec_of, value_of
 from tshard.core.value import Value
@@ -52,6 +55,24 @@ def catch_stray_gradient() -> None:
         leaf.register_post_accumulate_grad_hook(_store_plain)
 
 
+def _run_backward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`autograd.grad` stores nothing, so such a gradient is caught as it is returned."""
+    gradients = usual(*args, **kwargs)
+    if not gradients or not any(isinstance(each, ShardedTensor) for each in gradients):
+        return gradients
+    inputs = kwargs["inputs"] if "inputs" in kwargs else args[4]
+    return tuple(
+        make_plain(gradient)
+        if isinstance(gradient, ShardedTensor) and type(tensor) in (Tensor, torch.nn.Parameter)
+        else gradient
+        for tensor, gradient in zip(inputs, gradients, strict=True)
+    )
+
+
+def install() -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+
+
 def _store_plain(leaf: Tensor) -> None:
     if not isinstance(leaf, ShardedTensor) and (plain := make_plain(leaf.grad)) is not None:
         leaf.grad = plain
@@ -77,6 +98,8 @@ def watch_leaf(tensor: ShardedTensor) -> None:
 def _averaged(leaf: weakref.ref[ShardedTensor], gradient: Tensor | None) -> Tensor | None:
     """A leaf that met a rank's own batch outside its block gets that rank's own gradient."""
     tensor = leaf()
+    if tensor is not None and tensor._collector is not None:
+        return tensor._collector.before_accumulating(tensor, gradient)
     if tensor is None or gradient is None:
         return None
     own = tensor._value.spec
@@ -88,6 +111,9 @@ def _averaged(leaf: weakref.ref[ShardedTensor], gradient: Tensor | None) -> Tens
 
 
 def _lay_out_gradient(leaf: ShardedTensor) -> None:
+    if leaf._collector is not None:
+        leaf._collector.after_accumulating(leaf)
+        return
     gradient, own = leaf.grad, leaf._value.spec
     if gradient is None or gradient.layout != torch.strided or gradient is leaf._given_gradient():
         return  # One that the user gave may have aliases, so it stays as it is.
@@ -101,7 +127,7 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
     spec = spec_of(gradient)
     if spec.placements == own.placements:
         return
-    value, queue = value_of(gradient), queue_of(mesh_in(own))
+    value, buckets = value_of(gradient), mesh_in(own).own(Buckets)
     if spec.sum_dtype and spec.shard_dtype is spec.dtype:
         # A parameter's gradient is summed in its own dtype, whatever dtype the products had.
         value = gradient._value = Value(
@@ -114,14 +140,14 @@ def _lay_out_gradient(leaf: ShardedTensor) -> None:
         )
         value = gradient._value = Value(terms, padded(value.local, value.spec, terms))
         spec = terms
-    (value.root or value).wire_dtype = leaf._reduce_dtype
+    (value.root or value).as_gradient().wire_dtype = leaf._settings.reduce_dtype
     target = packed(value.spec.with_placements(gradient_layout(own, spec)))
     if target.placements != spec.placements and not leaf._holds_gradient:
-        value = gradient._value = queue.send_off(value, target)
+        value = gradient._value = buckets.send_off(value, target)
     root = value.root or value
     if root.spec.partial_axes and not leaf._holds_gradient:
-        root.may_reopen, root.wire_dtype = True, leaf._reduce_dtype
-        queue.add(leaf, root)
+        root.may_reopen, root.as_gradient().wire_dtype = True, leaf._settings.reduce_dtype
+        buckets.add(leaf, root)
 
 
 def _can_pad(value: Value) -> bool:

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from tshard.comm.agreement import CHECKS_EVERY_OP
 from tshard.comm.mesh import Mesh
-from tshard.core import captures, mirrors, rank_check
+from tshard.core import audit, captures, mirrors, rank_check
 from tshard.core.autograd import leaf_hooks
 from tshard.core.dispatch.cached_plan import CachedExecution, Form
 from tshard.core.dispatch.execution import Args, Kwargs
 from tshard.core.dispatch.handlers import Handler, handler_for
+from tshard.core.dispatch.local_batch import scalars_are_shared
 from tshard.core.dispatch.op_plan import OpPlan, plan_on_wholes, plan_op
 from tshard.core.dispatch.split_call import mesh_of_call, run_in_parts, writes_twice
 from tshard.core.tensor import ShardedTensor, wrap, wrap_alias
@@ -53,7 +54,7 @@ _PLAIN = {*_NUMBERS, Tensor, list, tuple, type(None)}  # They skip a slow `isins
 _NO_KWARGS: Kwargs = {}
 _FRESH, _VIEW, _WHOLE, _IN_PLACE = Form.FRESH, Form.VIEW, Form.WHOLE, Form.IN_PLACE
 _SEVERAL, _SEVERAL_WRITES = Form.SEVERAL, (Form.LIST_IN_PLACE, Form.SEVERAL_WRITES)
-_captures, _default_dtype = captures.state, torch.get_default_dtype
+_audit, _captures, _default_dtype = audit.state, captures.state, torch.get_default_dtype
 
 
 def _describe(op: Op) -> _OpInfo:
@@ -73,6 +74,8 @@ def dispatch(
         return rank_check.checked(
             op, args, kwargs or {}, lambda: dispatch(None, op, (), args, kwargs)
         )
+    elif _audit.current is not None:
+        _audit.current.note_op(op, args, kwargs)
     if handler is not None:
         return handler(run, op, args, kwargs or _NO_KWARGS)
     return run(op, args, kwargs or _NO_KWARGS, None, ignores_numbers)
@@ -140,7 +143,7 @@ def _scan(
         kind = type(item)
         if kind is ShardedTensor or (kind not in _PLAIN and isinstance(item, ShardedTensor)):
             value = item._value
-            if value.fragile:
+            if value.needs_refresh:
                 if value.deferred is not None and may_defer:
                     key.append(Deferred)
                 else:
@@ -160,6 +163,8 @@ def _scan(
         elif item is not None and isinstance(item, Tensor):
             if item.requires_grad:
                 leaf_hooks.watch_plain(item)
+            if not item.ndim:
+                key.append(scalars_are_shared())
             key.append((kind, item.shape, item.stride(), item.dtype) if _is_strided(item) else kind)
         else:
             key.append(kind if kind is torch.Generator else item)
@@ -172,7 +177,7 @@ def _scan_long(items: Sequence[Any], key: list[object], ignores_numbers: bool) -
     kinds = {*map(type, items)}
     if kinds == {ShardedTensor}:
         values = [*map(attrgetter("_value"), items)]
-        if not any(map(attrgetter("fragile"), values)):
+        if not any(map(attrgetter("needs_refresh"), values)):
             key += map(attrgetter("spec"), values)
             return [*map(attrgetter("local"), values)]
     elif kinds == {float} and ignores_numbers and all(items) and cmath.isfinite(sum(items)):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tshard._torch import autograd, dynamo
 from tshard.comm import agreement
+from tshard.comm.comparisons import check_generators
 from tshard.comm.mesh import mesh_in
 from tshard.core import mirrors
 from tshard.core.autograd import leaf_hooks
@@ -79,7 +80,7 @@ def _draw(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
     def check() -> None:
         generator = None if first.is_traced else given.get("generator")
         with dynamo.untraced() if first.is_traced else nullcontext():
-            agreement.check_generators(op, mesh_in(first.spec), generator)
+            check_generators(op, mesh_in(first.spec), generator)
 
     if "dropout_p" not in given:
         check()
@@ -240,7 +241,7 @@ def _run_whole(run: Run, op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
     outs = {name: map_leaves(scratch, kwargs[name], Tensor) for name in schema_of(op).outs}
     if torch.Tag.nondeterministic_seeded in op.tags:
-        agreement.check_generators(op, mesh_in(_first(args, kwargs).spec), kwargs.get("generator"))
+        check_generators(op, mesh_in(_first(args, kwargs).spec), kwargs.get("generator"))
     kwargs = kwargs | outs
     if next(leaves((args, kwargs), ShardedTensor), None) is None:
         op(*args, **kwargs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from tshard._torch import dynamo
@@ -20,6 +21,22 @@ from tshard.core.value import Value
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, schema_of
 from tshard.propagation.spec import Spec, packed
+
+
+class _OptimizerStep:
+    is_running = False
+
+
+optimizer_step = _OptimizerStep()
+
+
+def scalars_are_shared() -> bool:
+    """Whether a plain 0-d tensor is an optimizer's rate or scale, and so the same on all ranks.
+
+    Anywhere else it may be a rank's own loss. A compiled step runs no hook that would tell.
+    """
+    is_in_step = optimizer_step.is_running or dynamo.is_making_graph()
+    return is_in_step and not torch.is_grad_enabled()
 
 
 def _is_shared(tensor: Tensor) -> bool:
@@ -36,8 +53,8 @@ def meets_own_batch(op: Op, args: Args, kwargs: Kwargs) -> bool:
     if any(map(_is_shared, leaves([given.get(name) for name in schema.written], Tensor))):
         return False  # As when a state dict is loaded: what is written counts as replicated.
     own = [tensor for tensor in tensors if is_ranks_own(tensor, mesh_in(shared[0]))]
-    is_optimizers = all(spec.ndim and not spec.is_parameter for spec in shared)
-    return any(tensor.ndim or not is_optimizers for tensor in own)  # Else a rate or a scale.
+    is_state = all(spec.ndim and not spec.is_parameter for spec in shared)
+    return any(tensor.ndim or not (is_state and scalars_are_shared()) for tensor in own)
 
 
 def run_on_own_batch(op: Op, args: Args, kwargs: Kwargs) -> object:

@@ -164,4 +164,5 @@ def _op_by_op(gradient: Tensor, x: Any, weight: Any, wanted: list[bool]) -> list
     return [found.get(i) for i in range(len(wanted))]
 
 
-subclass.catch_for_subclasses(aten.linear.default, linear)
+def install() -> None:
+    subclass.catch_for_subclasses(aten.linear.default, linear)

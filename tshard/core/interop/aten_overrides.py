@@ -1,6 +1,6 @@
 """Ops whose kernels touch memory, or choose a back end, before dispatch could reach a subclass.
 
-They are wrapped at autograd's level, for all tensors. Plain ones behave as before.
+They are caught above autograd, on a dispatch key that plain tensors do not have.
 """
 
 from __future__ import annotations
@@ -67,7 +67,14 @@ OVERRIDES: dict[Op, Callable[..., object]] = {
     **{op: partial(_recur, op) for op in _RECURRENT},
 }
 
-_library = torch.library.Library("aten", "IMPL")
-for _op, _kernel in OVERRIDES.items():
-    for _key in ("AutogradCPU", "AutogradCUDA"):
-        _library.impl(_op, _kernel, _key)
+
+def _if_sharded(
+    own: Callable[..., object], usual: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    is_ours = next(leaves(args, ShardedTensor), None) is not None
+    return (own if is_ours else usual)(*args, **kwargs)
+
+
+def install() -> None:
+    for op, own in OVERRIDES.items():
+        subclass.catch_for_subclasses(op, partial(_if_sharded, own))

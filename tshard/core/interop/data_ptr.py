@@ -1,25 +1,29 @@
 """Addresses that tell tensors from their views and copies, as they do on one device.
 
-No memory lies at them: the whole exists nowhere, and a shard must not be taken for it.
+A replicated tensor has its real address, so any library may read it. At a sharded tensor's no
+memory lies: the whole exists nowhere, and a shard must not be taken for it. The libraries that are
+known to read from an address are guarded below.
 """
 
 from __future__ import annotations
 
-import sys
+import importlib.util
 import threading
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tshard import patches
+from tshard._torch import dynamo
 from tshard.core.mirrors import memory_size
 from tshard.core.tensor import ShardedTensor, spec_of, wrap
 from tshard.core.value import Value
 
 _ALIGNMENT = 512
-_READERS = ("triton.", "safetensors.")  # These would read from the address at once.
-# These take any address but 0 to mean that a tensor has memory of its own, and copy or repoint it.
-_PROBERS = ("torch.distributed.", "torch.nn.modules.rnn")
 
 
 class _AddressSpace:
@@ -35,9 +39,25 @@ class _AddressSpace:
                 if not root.is_traced:
                     size = memory_size(root) * root.spec.dtype.itemsize
                     address = 0 if root.local.is_meta or not size else self._next
-                    vars(storage)["data_ptr"] = lambda: address
+                    vars(storage)["data_ptr"] = partial(_start_of, ref(root), address)
                     self._next += size + -size % _ALIGNMENT + _ALIGNMENT
             return self._storages[root]
+
+
+def _lies_whole(root: Value) -> bool:
+    """Whether this rank's memory is just what one device would hold."""
+    local, spec = root.local, root.spec
+    is_ready = type(local) is Tensor and root.pending is None and local.dtype is spec.dtype
+    return (
+        is_ready
+        and spec.is_replicated
+        and (local.shape, local.stride()) == (spec.shape, spec.strides)
+    )
+
+
+def _start_of(reference: Callable[[], Value | None], made_up: int) -> int:
+    root = reference()
+    return root.local.data_ptr() if root is not None and _lies_whole(root) else made_up
 
 
 _space = _AddressSpace()
@@ -49,16 +69,52 @@ def storage_of(tensor: ShardedTensor) -> torch.UntypedStorage:
 
 
 def data_ptr(tensor: ShardedTensor) -> int:
-    frame = sys._getframe(1)
-    if "__name__" not in frame.f_globals:  # Generated code, such as Triton's binder of arguments.
-        frame = frame.f_back or frame
-    caller = frame.f_globals.get("__name__", "")
-    if caller.startswith(_READERS):
-        raise TypeError(
-            f"{caller} needs one block of memory, which {spec_of(tensor)} does not have; pass it "
-            "to_local() or full_tensor()"
-        )
-    if caller.startswith(_PROBERS) or not tensor.numel():
-        return 0
-    start = storage_of(tensor).data_ptr()
+    start = storage_of(tensor).data_ptr() if tensor.numel() else 0
     return start and start + tensor._value.offset * tensor.itemsize
+
+
+def _refuse_shards(reader: str, items: Iterable[object], fix: str) -> None:
+    for item in items:
+        if isinstance(item, ShardedTensor):
+            value = item._value
+            if value.is_mirror or not _lies_whole(value.root or value):
+                raise TypeError(
+                    f"{reader} needs one block of memory, which {spec_of(item)} lacks; {fix}"
+                )
+
+
+def guard_safetensors() -> None:
+    """Now, and not once it is imported: reading from such an address would end the process."""
+
+    def find_shared(usual: Callable[..., object], tensors: dict[str, Tensor]) -> object:
+        fix = "on every rank, call tshard.save_safetensors, or save tshard.full_state_dict(model)"
+        _refuse_shards("safetensors", tensors.values(), fix)
+        return usual(tensors)
+
+    if importlib.util.find_spec("safetensors"):
+        library = importlib.import_module("safetensors.torch")
+        patches.wrap(library, "_find_shared_tensors", find_shared)
+
+
+def guard_triton() -> None:
+    """Its launcher refuses the address, but speaks of a CPU tensor."""
+
+    def run(usual: Callable[..., object], *args: object, **kwargs: object) -> object:
+        try:
+            return usual(*args, **kwargs)
+        except ValueError:
+            fix = "pass it to_local() or full_tensor()"
+            _refuse_shards("a Triton kernel", (*args, *kwargs.values()), fix)
+            raise
+
+    if importlib.util.find_spec("triton"):
+        dynamo.never_compile_alone(run)
+        patches.wrap(importlib.import_module("triton").JITFunction, "run", run)
+
+
+def guard_recurrent_layers() -> None:
+    def flatten(usual: Callable[..., None], layer: Any) -> None:
+        if not any(isinstance(weight, ShardedTensor) for weight in layer._flat_weights):
+            usual(layer)
+
+    patches.wrap(nn.RNNBase, "flatten_parameters", flatten)

@@ -22,7 +22,7 @@ from tshard.comm.mesh import Mesh
 from tshard.core.tensor import ShardedTensor
 from tshard.integrations.huggingface.model_methods import is_sharded
 from tshard.integrations.trainers import data_mesh, extend, may_skip_sums, plain, require_methods
-from tshard.parallel.fsdp.hooks import no_sync
+from tshard.parallel.state import no_sync
 from tshard.propagation.call import leaves
 
 _CAUSE = "gathering for accelerate"

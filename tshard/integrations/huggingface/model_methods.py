@@ -1,6 +1,7 @@
 """Saving, resizing and generating with sharded models of transformers and peft.
 
-Their classes are wrapped once a parameter is sharded. Other models pass straight through.
+Their classes are wrapped once a parameter is sharded, and other models pass straight through.
+Wrapping the instance would miss a model that was sharded layer by layer, or by hand.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from tshard.checkpoint.export import whole_state
 from tshard.core.redistribution import resized_like
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.fsdp.hooks import hooks_in
+from tshard.parallel.state import schedulers_in
 
 Method = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -104,36 +105,17 @@ def _resize(resize: Method, model: nn.Module, given: Arguments) -> object:
 
 def _generate(generate: Method, model: nn.Module, given: Arguments) -> object:
     """A rank that has finished its own text must go on gathering weights for the others."""
-    if any(hooks.scheduler.needs_every_rank for hooks in hooks_in(model)):
+    if any(scheduler.needs_every_rank for scheduler in schedulers_in(model)):
         given.setdefault("synced_gpus", True)
     return generate(**given)
 
 
-@cache
-def _adapt_transformers() -> None:
+def adapt_transformers() -> None:
     _wrap(sys.modules["transformers"].GenerationMixin, "generate", _generate)
     kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
     _wrap(kind, "save_pretrained", _save_model)
     _wrap(kind, "resize_token_embeddings", _resize)
 
 
-@cache
-def _adapt_peft() -> None:
+def adapt_peft() -> None:
     _wrap(sys.modules["peft.peft_model"].PeftModel, "save_pretrained", _save_adapters)
-
-
-def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
-    if isinstance(parameter, ShardedTensor) and "transformers.modeling_utils" in sys.modules:
-        _adapt_transformers()
-        if "peft.peft_model" in sys.modules:
-            _adapt_peft()
-
-
-def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
-    """Adapters may be added, and peft imported, after the model is sharded."""
-    if type(module).__module__.startswith("peft."):
-        _adapt_peft()
-
-
-nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
-nn.modules.module.register_module_module_registration_hook(_on_submodule)

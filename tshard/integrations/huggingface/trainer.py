@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from tshard import patches
 from tshard.checkpoint import job
 from tshard.checkpoint.export import whole_state
 from tshard.checkpoint.reading import load_safetensors
@@ -24,7 +25,7 @@ from tshard.integrations.huggingface.accelerator import prepare_accelerator
 from tshard.integrations.huggingface.model_methods import adapter_state, is_sharded
 from tshard.integrations.trainers import extend, plain, require_methods
 from tshard.model_sharding import shard_module
-from tshard.parallel.fsdp.hooks import hooks_in
+from tshard.parallel.state import states_in
 
 _OPTIMIZER, _SCHEDULER = "tshard-optimizer", "scheduler.pt"
 _METHODS = {
@@ -49,7 +50,7 @@ def prepare_trainer(trainer: Trainer) -> None:
     reference = getattr(trainer, "ref_model", None)
     if reference is not None and not is_sharded(reference):
         _shard_like(reference, trainer.model, mesh)
-    _give_trl_whole_heads()
+    patches.apply(patches.Trigger.PREPARE)
 
 
 def _shard_like(twin: nn.Module, model: nn.Module, mesh: Mesh) -> None:
@@ -60,16 +61,16 @@ def _shard_like(twin: nn.Module, model: nn.Module, mesh: Mesh) -> None:
         if isinstance(parameter, ShardedTensor) and shapes.get(name) == parameter.shape
     }
     options: dict[str, Any] = {"local_batch": mesh.local_axes}
-    for hooks in hooks_in(model):
-        options |= {"param_dtype": hooks.options.param_dtype, "offload": hooks.options.offload}
+    for state in states_in(model):
+        options |= {"param_dtype": state.options.param_dtype, "offload": state.options.offload}
     shard_module(twin, mesh.device_mesh, plan, **options)
 
 
-def _give_trl_whole_heads() -> None:
+def give_trl_whole_heads() -> None:
     """Its fused loss is a Triton kernel over the whole vocabulary."""
     trl: Any = sys.modules.get("trl.trainer.utils")
     fused = getattr(trl, "_ChunkedLogProbFunction", None)
-    if fused is not None and not isinstance(fused, SimpleNamespace):
+    if fused is not None:
         trl._ChunkedLogProbFunction = SimpleNamespace(apply=lambda *args: fused.apply(*plain(args)))
 
 

@@ -170,6 +170,3 @@ class _Pass(Function):
         gradient = gradient if gradient.stride(3) == 1 else gradient.contiguous()
         with subclass.without_autocast():
             return None, *ctx.passing.backward(Block(*tensors), gradient, result, lse), None
-
-
-subclass.catch_for_subclasses(torch.ops.aten.scaled_dot_product_attention.default, attend)

@@ -1,7 +1,7 @@
 """Expert parallel, for the modules behind transformers' experts interface.
 
 Their own code sorts all tokens together, so on sharded tensors it would gather them. Here it runs
-on a stand-in that has this rank's experts. Along each mesh axis:
+with only this rank's experts in view. Along each mesh axis:
 
     tokens sharded, experts replicated:   a rank runs its own tokens
     tokens replicated, experts sharded:   a rank runs the tokens of its experts, which gives a term
@@ -10,8 +10,8 @@ on a stand-in that has this rank's experts. Along each mesh axis:
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,8 @@ from tshard.kernels.backend import is_capturing
 from tshard.kernels.boxes import Span, global_indices
 from tshard.parallel.expert.token_dispatch import places_of, route
 from tshard.parallel.fsdp.all_gather import shared_spec
+from tshard.parallel.hooks import ModelHooks
+from tshard.propagation.call import leaves
 from tshard.propagation.placements import REPLICATE, SUM, Layout, Placement
 from tshard.propagation.policy import is_batch
 from tshard.propagation.spec import Spec, packed
@@ -46,29 +48,47 @@ def _weights(module: Any) -> dict[str, Tensor]:
     return own if by_expert else {}
 
 
-def route_experts(model: nn.Module, planned: Mapping[str, Layout], gathered: Axes) -> None:
-    """Experts that the plan itself spreads along the `gathered` axes stay where they are."""
+def expert_axes_in(
+    model: nn.Module, planned: Mapping[str, Layout], gathered: Axes
+) -> dict[Tensor, Axes]:
+    """For each weight of experts, the `gathered` axes along which the plan itself spreads them.
+
+    Along those the experts stay where they are, and tokens travel.
+    """
+    found: dict[Tensor, Axes] = {}
     for prefix, module in model.named_modules():
         if not _has_experts(module):
             continue
-        vars(module).setdefault("forward", partial(_forward, module))
         layouts = [planned[f"{prefix}.{name}".lstrip(".")] for name in _weights(module)]
-        (first, *others) = ([p if p.is_shard(0) else None for p in each] for each in layouts)
+        first, *others = ([p if p.is_shard(0) else None for p in each] for each in layouts)
         spread = [axis for axis, placement in enumerate(first) if placement]
         kept = tuple(axis for axis in spread if axis in gathered)
+        # All weights must hold the same experts, and a gather may only join neighbouring ones.
         is_alike = all(other == first for other in others) and tuple(spread[: len(kept)]) == kept
-        for weight in _weights(module).values():
-            if isinstance(weight, ShardedTensor):
-                weight._kept_axes = kept if is_alike else ()
+        found |= dict.fromkeys(_weights(module).values(), kept if is_alike else ())
+    return found
 
 
-def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> object:
+def route_experts(hooks: ModelHooks, model: nn.Module) -> None:
+    for module in filter(_has_experts, model.modules()):
+        hooks.set(module, "forward", partial(_forward, module, vars(module).get("forward")))
+
+
+# What `forward` was on the instance, if a hook of accelerate's or a profiler had been put there.
+OwnForward = Callable[..., Any] | None
+
+
+def _usual(module: nn.Module, own: OwnForward, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+
+def _forward(module: nn.Module, own: OwnForward, *args: Any, **kwargs: Any) -> object:
     if torch.compiler.is_compiling() and not (_must_route(module) or dynamo.may_break_graph()):
-        return type(module).forward(module, *args, **kwargs)
+        return _usual(module, own, *args, **kwargs)
     tensors = [*args, *kwargs.values(), *parameter_table(module).values()]
     if _must_route(module) or any(_has_cut_rows(tensor) for tensor in tensors):
-        return _divided(module, *args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
+        return _expert_parallel(module, own, *args, **kwargs)
+    return _usual(module, own, *args, **kwargs)
 
 
 def _must_route(module: nn.Module) -> bool:
@@ -79,22 +99,25 @@ def _has_cut_rows(tensor: object) -> bool:
     return isinstance(tensor, ShardedTensor) and any(p.is_shard(0) for p in tensor.placements)
 
 
-def _divided(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Any:
+def _expert_parallel(
+    module: Any, own: OwnForward, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
+) -> Any:
+    """The call has tokens [T, D], the experts that each chose [T, k], and their weights [T, k]."""
     named = dict(zip(("index", "weights"), args, strict=False))
     named |= {"weights" if t.is_floating_point() else "index": t for t in kwargs.values()}
-    weights = {name: w for name, w in parameter_table(module).items() if w is not None}
     routed = hidden_states, named["index"], named["weights"]
-    home = shared_spec(next(iter(weights.values()))) if weights else None
-    sharded = [t for t in (*routed, *weights.values()) if isinstance(t, ShardedTensor)]
-    meshes = [mesh_in(spec_of(tensor)) for tensor in sharded]
-    mesh = (mesh_in(home).inner() if home else common_mesh(meshes)) if meshes else None
+    weights = {name: w for name, w in parameter_table(module).items() if w is not None}
+    # Under `local_batch`: who holds which experts among the ranks that have other batches.
+    shared = shared_spec(next(iter(weights.values()))) if weights else None
+    meshes = [mesh_in(spec_of(t)) for t in leaves((routed, weights), ShardedTensor)]
+    mesh = (mesh_in(shared).inner() if shared else common_mesh(meshes)) if meshes else None
     is_regular = mesh is not None and mesh.coordinate is not None and not mesh.local_axes
-    if not home and not (is_regular and _weights(module) and not autograd.is_transforming()):
-        return type(module).forward(module, hidden_states, *args, **kwargs)
+    if not shared and not (is_regular and _weights(module) and not autograd.is_transforming()):
+        return _usual(module, own, hidden_states, *args, **kwargs)
     if mesh is None:
-        assert home is not None
-        return _Share(module, weights, home, mesh_in(home).local_axes).run(*routed)
-    return _on_shards(module, mesh, [_on(mesh, t) for t in routed], weights, home)
+        assert shared is not None
+        return LocalExperts(module, own, weights, shared, mesh_in(shared).local_axes).run(*routed)
+    return _on_shards(module, own, mesh, [_on(mesh, t) for t in routed], weights, shared)
 
 
 def _on(mesh: Mesh, tensor: Tensor) -> ShardedTensor:
@@ -114,14 +137,16 @@ def _shard(tensor: ShardedTensor, layout: list[Placement], divided: set[int]) ->
 
 def _on_shards(
     module: Any,
+    own_forward: OwnForward,
     mesh: Mesh,
     routed: list[ShardedTensor],
     given: Mapping[str, Tensor],
-    home: Spec | None,
+    shared: Spec | None,
 ) -> Tensor:
     weights = {name: _on(mesh, weight) for name, weight in given.items()}
     tokens, lead = spec_of(routed[0]), spec_of(next(iter(weights.values())))
     expert_axes = {*lead.axes_of(0)}
+    # Axes that split each expert's matrices, as tensor parallel does.
     inside = {axis for w in weights.values() for axis in spec_of(w).shard_axes} - expert_axes
     token_axes = {a for a in tokens.axes_of(0) if a not in inside or is_batch(tokens, a)}
     if is_capturing(routed[0].device):  # The host cannot wait for counts, so no token may travel.
@@ -140,26 +165,32 @@ def _on_shards(
             shape = len(own[name]), *weight.shape[1:]
             kept = [layout[axis] for axis in inner.inner_axes]
             own[name] = join(own[name], Spec(inner.inner(), shape, kept, weight.dtype))
-    travelled = tuple(sorted(expert_axes & token_axes))
-    if home is not None:
-        outer = mesh_in(home)
-        travelled = tuple(sorted((*outer.local_axes, *(outer.inner_axes[a] for a in travelled))))
-    share = _Share(module, own, home or lead, travelled)
-    result = share.run(*(_shard(tensor, rows, divided) for tensor in routed))
+    dispatch_axes = tuple(sorted(expert_axes & token_axes))
+    if shared is not None:
+        outer = mesh_in(shared)
+        dispatch_axes = tuple(
+            sorted((*outer.local_axes, *(outer.inner_axes[a] for a in dispatch_axes)))
+        )
+    experts = LocalExperts(module, own_forward, own, shared or lead, dispatch_axes)
+    result = experts.run(*(_shard(tensor, rows, divided) for tensor in routed))
     terms = [SUM if a in expert_axes - token_axes else p for a, p in enumerate(rows)]
     return join(result, packed(Spec(mesh, tokens.shape, terms, result.dtype)))
 
 
-class _Share:
+class LocalExperts:
     """This rank's experts. `spec` says who holds which, and tokens may travel along `axes`."""
 
-    def __init__(self, module: Any, weights: Mapping[str, Tensor], spec: Spec, axes: Axes) -> None:
-        self._spec, self._mesh, self._weights = spec, mesh_in(spec), weights
+    def __init__(
+        self, module: Any, own: OwnForward, weights: Mapping[str, Tensor], spec: Spec, axes: Axes
+    ) -> None:
+        self._module, self._own_forward, self._weights = module, own, weights
+        self._spec, self._mesh = spec, mesh_in(spec)
         self._axes = tuple(axis for axis in axes if axis in spec.axes_of(0))
-        self._module = copy.copy(module)
-        vars(self._module).update(
-            _parameters=weights, num_experts=len(next(iter(weights.values())))
-        )
+        # While it runs, the module has these attributes, and so sees only this rank's experts.
+        self._as_local: dict[str, object] = {
+            "_parameters": weights,
+            "num_experts": len(next(iter(weights.values()))),
+        }
 
     def run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         spec, mesh = self._spec, self._mesh
@@ -175,8 +206,9 @@ class _Share:
                     f"experts in {spec} cannot run in a CUDA graph: the host must wait for the "
                     "number of each one's tokens. Replicate them, or capture the other layers"
                 )
-            self._module._is_expert_parallel = True  # It then skips the place after the last.
+            self._as_local["_is_expert_parallel"] = True  # It then skips the place after the last.
             return self._call(tokens, places.clamp(max=len(held[0])), weights * (places < width))
+        # A dry run has no routing to go by, so it takes the tokens to be spread evenly.
         has_values = not (mesh.is_fake or tokens.is_meta)
         expected = None if has_values else choices.numel() // (width * mesh.count(spec.axes_of(0)))
         channel = Channel(mesh, self._axes, "sending tokens to their experts")
@@ -188,8 +220,9 @@ class _Share:
         return route(channel, tokens, places, weights, width, each, expected, averaged)
 
     def _call(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        if len(tokens) and self._module.num_experts:
-            result = type(self._module).forward(self._module, tokens, choices, weights)
+        if len(tokens) and self._as_local["num_experts"]:
+            with _attributes(self._module, self._as_local):
+                result = _usual(self._module, self._own_forward, tokens, choices, weights)
             return result.full_tensor() if isinstance(result, ShardedTensor) else result
         # Backward must still reach all that it reaches on the other ranks.
         shards = [
@@ -199,4 +232,17 @@ class _Share:
         return (torch.zeros_like(tokens) + nothing).to(tokens.dtype)
 
 
-dynamo.keep_from_dynamo(_divided)
+@contextmanager
+def _attributes(module: nn.Module, changes: Mapping[str, object]) -> Iterator[None]:
+    own = vars(module)
+    before = {name: own[name] for name in changes if name in own}
+    own.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del own[name]
+        own.update(before)
+
+
+dynamo.keep_from_dynamo(_expert_parallel)

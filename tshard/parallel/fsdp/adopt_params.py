@@ -10,24 +10,24 @@ from tshard.core.layouts import as_placements
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel import place_params
 from tshard.parallel.fsdp import cpu_offload
-from tshard.parallel.fsdp.all_gather import Options
 from tshard.parallel.huggingface import lora
 
 
-def make_resident(parameter: ShardedTensor, mesh: Mesh, options: Options) -> bool:
+def adopt(parameter: ShardedTensor, mesh: Mesh) -> bool:
     """False if it lies on a mesh of its own, and so is none of the scheduler's business."""
     own = mesh_in(parameter._value.spec)
     if own is not mesh:
         if not (mesh.local_axes and own.axes_within(mesh) is not None):
             return False
         move_to_variant(parameter, mesh)
-    if options.offload:
+    if parameter._settings.offload:
         cpu_offload.move_to_host(parameter, mesh.device)
     return True
 
 
 def adopt_plain(model: nn.Module, mesh: Mesh) -> None:
     """Place parameters that were added later, such as adapters, with the first rank's values."""
+    place_params.require_shardable(model)
     known, plain = {}, []
     for name, parameter in model.named_parameters():
         if isinstance(parameter, ShardedTensor) and spec_of(parameter).mesh.shape == mesh.shape:
@@ -38,12 +38,3 @@ def adopt_plain(model: nn.Module, mesh: Mesh) -> None:
         beside, replicated = lora.following(model, known), as_placements(None, mesh)
         layouts = {name: beside.get(name, replicated) for name in plain}
         place_params.place_parameters(model, mesh, layouts, 0, with_buffers=False)
-
-
-def adopt(model: nn.Module, mesh: Mesh, options: Options) -> None:
-    if mesh.local_axes:  # A plain parameter would learn from only one batch.
-        adopt_plain(model, mesh)
-    for parameter in model.parameters():
-        if isinstance(parameter, ShardedTensor) and not place_params.is_quantised(parameter):
-            parameter._reduce_dtype = options.reduce_dtype
-            make_resident(parameter, mesh, options)

@@ -22,8 +22,14 @@ def _pinned_like(shard: Tensor) -> Tensor:
     )
 
 
+def is_on_host(parameter: ShardedTensor) -> bool:
+    value = parameter._value
+    return (
+        parameter._settings.offload and value.local.is_cpu and value.spec.mesh.device_type == "cuda"
+    )
+
+
 def move_to_host(parameter: ShardedTensor, device: torch.device) -> None:
-    parameter._is_offloaded = True
     value = value_of(parameter)
     shard = value.local
     is_there = shard.is_cpu and (shard.is_pinned() or not shard.numel())
@@ -95,4 +101,4 @@ class HostCopier:
             self._downloading = ()
 
 
-copier_of = cache(HostCopier)
+copier_of = cache(HostCopier)  # One for each device.

@@ -1,164 +1,104 @@
-"""The hooks that put a model under a scheduler, and `no_sync`."""
+"""The hooks by which a model's modules drive its scheduler."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from weakref import WeakSet
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from tshard._torch import autograd, dynamo, state_dicts
+from tshard._torch import autograd, dynamo, objects
 from tshard._torch.subclass import pytree
-from tshard.comm.mesh import Mesh, mesh_like
-from tshard.parallel.fsdp.adopt_params import adopt
 from tshard.parallel.fsdp.all_gather import Options
-from tshard.parallel.fsdp.param_groups import divide
-from tshard.parallel.fsdp.scheduler import Scheduler
-from tshard.parallel.hooks import as_pin
+from tshard.parallel.fsdp.scheduler import FSDPScheduler
+from tshard.parallel.hooks import ModelHooks
 from tshard.propagation.call import leaves
 
 
-class _Registrations:
-    """Counts changes to the structure of the modules that it watches."""
+class Owner(Protocol):
+    """The model's state. The hooks hold it, since a scheduler is replaced and is not pickled."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.watched: WeakSet[nn.Module] = WeakSet()
-        nn.modules.module.register_module_parameter_registration_hook(self._note)
-        nn.modules.module.register_module_module_registration_hook(self._note)
+    options: Options
+    is_optional: bool
+    current_scheduler: FSDPScheduler | None
 
-    def _note(self, module: nn.Module, name: str, item: object) -> None:
-        if not torch.compiler.is_dynamo_compiling() and module in self.watched:
-            self.count += 1
+    def scheduler(self) -> FSDPScheduler | None: ...
 
 
-_registrations = _Registrations()
+def attach(owner: Owner, module: nn.Module, hooks: ModelHooks) -> None:
+    hooks.before(module, partial(_before, owner), first=True)
+    hooks.after(module, partial(_after, owner))
+    # Torch runs no hook after Ctrl-C, so the whole call is guarded.
+    hooks.set(
+        module, objects.CALL_SLOT, partial(_guarded, owner, partial(objects.call_module, module))
+    )
+    if compiled := vars(module).get(objects.COMPILED_CALL_SLOT):
+        hooks.set(module, objects.COMPILED_CALL_SLOT, partial(_guarded, owner, compiled))
 
 
-class Hooks:
-    """Lives in a model's hooks, and is copied and pickled with it. The scheduler is made anew."""
-
-    def __init__(
-        self, model: nn.Module, members: list[nn.Module], mesh: Mesh, options: Options
-    ) -> None:
-        self.model, self.members, self.options = model, members, options
-        self._mesh = mesh.device_type, mesh.shape, mesh.ranks, mesh.names
-        self._handles: dict[nn.Module, list[RemovableHandle]] = {}
-        self._scheduler: Scheduler | None = None
-        self._registrations = -1
-        # Without the scheduler a joined batch is still right, so a graph need not break for it.
-        self.is_optional = not (options.local_axes or options.param_dtype or options.offload)
-        self._rebuild(mesh)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_scheduler": None}
-
-    @property
-    def scheduler(self) -> Scheduler:
-        known = self._scheduler
-        if known is None:
-            mesh = mesh_like(*self._mesh)
-            return self._rebuild(mesh.with_local_axes(self.options.local_axes))
-        if self._registrations != _registrations.count and known.is_idle:
-            return self._rebuild(known.mesh)
-        return known
-
-    def _rebuild(self, mesh: Mesh) -> Scheduler:
-        with torch.inference_mode(False), torch.no_grad():
-            adopt(self.model, mesh, self.options)
-        self._registrations = _registrations.count
-        _registrations.watched.update(self.model.modules())
-        blocks = divide(self.model, self.members)
-        if self._scheduler is None or not self._scheduler.has_blocks(blocks):
-            self._scheduler = Scheduler(blocks, mesh, self.options)
-        before, after = as_pin(partial(_before, self)), as_pin(partial(_after, self))
-        for module in blocks.keys() - self._handles.keys():
-            self._handles[module] = [
-                state_dicts.run_first(module, before),
-                module.register_forward_hook(after, always_call=True),
-            ]
-        return self._scheduler
-
-    def remove(self) -> None:
-        for handles in self._handles.values():
-            for handle in handles:
-                handle.remove()
+def _guarded(
+    owner: Owner, call: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    if owner.is_optional and torch.compiler.is_compiling():
+        return call(*args, **kwargs)
+    depth = _depth(owner)
+    try:
+        return call(*args, **kwargs)
+    except BaseException:
+        _unwind(owner, depth)
+        raise
 
 
-def _before(hooks: Hooks, module: nn.Module, args: object, kwargs: object) -> object:
-    if hooks.is_optional and torch.compiler.is_compiling():
+def _depth(owner: Owner) -> int:
+    return 0 if owner.current_scheduler is None else owner.current_scheduler.depth
+
+
+def _unwind(owner: Owner, depth: int) -> None:
+    if owner.current_scheduler is not None:
+        owner.current_scheduler.unwind(depth)
+
+
+def _before(owner: Owner, module: nn.Module, args: object, kwargs: object) -> object:
+    if owner.is_optional and torch.compiler.is_compiling():
         return None
-    return _enter(hooks, module, args, kwargs)
+    return _enter(owner, module, args, kwargs)
 
 
-def _after(hooks: Hooks, module: nn.Module, args: object, output: object) -> object:
-    if hooks.is_optional and torch.compiler.is_compiling():
+def _after(owner: Owner, module: nn.Module, args: object, output: object) -> object:
+    if owner.is_optional and torch.compiler.is_compiling():
         return None
-    return _exit(hooks, module, output)
+    return _exit(owner, module, output)
 
 
-def _enter(hooks: Hooks, module: nn.Module, args: object, kwargs: object) -> object:
+def _enter(owner: Owner, module: nn.Module, args: object, kwargs: object) -> object:
     if autograd.is_transforming():  # Each weight is then gathered where it is used.
         return None
-    scheduler, dtype = hooks.scheduler, hooks.options.param_dtype
-    if module not in scheduler.blocks:
+    scheduler, options = owner.scheduler(), owner.options
+    if scheduler is None or module not in scheduler.groups:
         return None
     scheduler.enter(module, any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor)))
-    if dtype is None and not hooks.options.offload:
+    if options.param_dtype is None and not options.offload:
         return None
+    device = scheduler.device if options.offload else None
 
     def prepared(tensor: Tensor) -> Tensor:
-        device = scheduler.device if hooks.options.offload else None
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+        return tensor.to(device, options.param_dtype if tensor.is_floating_point() else None)
 
     return pytree.tree_map_only(Tensor, prepared, (args, kwargs))
 
 
-def _exit(hooks: Hooks, module: nn.Module, output: object) -> object:
-    return None if autograd.is_transforming() else hooks.scheduler.exit(module, output)
+def _exit(owner: Owner, module: nn.Module, output: object) -> object:
+    scheduler = owner.current_scheduler
+    return (
+        None if scheduler is None or autograd.is_transforming() else scheduler.exit(module, output)
+    )
 
 
+dynamo.skip_own_frame(_guarded)
+dynamo.skip_own_frame(objects.call_module)
 dynamo.never_compile_alone(_before)
 dynamo.never_compile_alone(_after)
-dynamo.keep_from_dynamo(_enter)
-dynamo.keep_from_dynamo(_exit)
-
-
-def schedule(model: nn.Module, members: list[nn.Module], mesh: Mesh, options: Options) -> None:
-    if mesh.coordinate is None:
-        return
-    if options.gathered_axes or options.param_dtype or options.offload:
-        Hooks(model, members, mesh, options)
-    else:
-        adopt(model, mesh, options)
-
-
-def hooks_in(model: nn.Module) -> list[Hooks]:
-    found = (
-        hook.args[0]
-        for module in model.modules()
-        for hook in state_dicts.forward_hooks(module)[0].values()
-        if isinstance(hook, partial) and hook.func is _before
-    )
-    return list(dict.fromkeys(found))
-
-
-@contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
-    """Backward passes inside it leave each rank's gradients unsummed, at their whole size.
-
-    The first pass after it sums them with its own. Reading a gradient earlier is right too.
-    """
-    schedulers = [hooks.scheduler for hooks in hooks_in(model)]
-    before = [scheduler.may_hold_gradients for scheduler in schedulers]
-    for scheduler in schedulers:
-        scheduler.may_hold_gradients = True
-    try:
-        yield
-    finally:
-        for scheduler, held in zip(schedulers, before, strict=True):
-            scheduler.may_hold_gradients = held
+for _function in (_depth, _unwind, _enter, _exit):
+    dynamo.keep_from_dynamo(_function)

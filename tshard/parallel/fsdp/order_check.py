@@ -1,117 +1,171 @@
-"""Ranks with their own batches may use other weights, but must gather the same blocks."""
+"""The order in which groups run: predicted for prefetching, and checked between ranks.
+
+Ranks with their own batches may take other branches, but an all-gather needs all of them at the
+same group. So all ranks predict the next pass from the passes that they have agreed on.
+
+- A rank that follows the prediction sends without asking. Its pass ends with one all-gather of a
+  flag, which says whether any rank departed.
+- A rank that departs meets the others before it sends. If all depart alike, the pass goes on.
+- If others are following, they are waiting in its all-gathers. It runs the rest of those, and sets
+  its flag, so that every rank raises and no collective is left half done.
+"""
 
 from __future__ import annotations
 
-import uuid
-import zlib
-from collections.abc import Sequence
-from datetime import timedelta
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from tshard._torch import c10d, subclass
-from tshard.comm.agreement import RanksDisagree, gather_objects, require_same
+from tshard._torch import subclass
+from tshard.comm.agreement import RanksDisagree, gather_objects, require_same, where
 from tshard.comm.collectives import Channel
+from tshard.comm.meetings import WentElsewhere, meet
 from tshard.comm.mesh import Mesh
-from tshard.core.tensor import ShardedTensor
 from tshard.kernels.backend import is_capturing
+from tshard.parallel.fsdp.param_groups import ParamGroup
+
+logger = logging.getLogger("tshard")
 
 _CAUSE = "checking that all ranks run the same blocks"
-_WHAT = "with local_batch and fully_shard, every rank must run the same blocks in the same order"
-_FIX = "pass shard_module `blocks` that all ranks run, with the branches inside them"
-_CLOSELY_CHECKED = 2  # Forward passes. These wait for the other ranks before each block.
-_MOST_PATHS = 1 << 14
-PATIENCE = timedelta(minutes=5)
+_RULE = "with local_batch and fully_shard, every rank must run the same blocks in the same order"
+_FIX = (
+    "make the same calls on every rank, and pass shard_module `blocks` that all ranks run, with "
+    "the branches inside them"
+)
+_CONTEXT = 8  # Passes. Enough to tell apart the several forward and backward passes of a step.
+_MOST_CONTEXTS = 4096
 
 
-class Order:
-    """The blocks of each forward pass. A steady pass compares one digest, when it ends.
+class Step(NamedTuple):
+    """One thing that a pass does. Only a group's forward has a `group`."""
 
-    A rank that takes a new path asks the others through the store, since they may be in a gather.
+    name: str
+    group: ParamGroup | None = None
+
+
+END, BACKWARD = Step("the end of forward"), Step("backward")
+
+
+class _Numbers:
+    """Tells a mesh's models apart, alike on all ranks."""
+
+    def __init__(self) -> None:
+        self.next = itertools.count().__next__
+
+
+class CallOrder:
+    """One model's passes. Without `is_checked` it only predicts.
+
+    Experts exchange tokens inside a block, which no departing rank could stand in for. A model that
+    `has_experts` compares every step instead, at the price of a host sync that it makes anyway.
     """
 
-    def __init__(self) -> None:
-        self._passes = self._steps = self._digest = 0
-        self._known: set[int] = set()  # The digests of all paths so far, and of their beginnings.
-        self._name = ""
+    def __init__(self, mesh: Mesh, is_checked: bool, has_experts: bool) -> None:
+        self._mesh, self._has_experts = mesh, has_experts
+        self._is_checked = is_checked and not mesh.is_fake
+        self._name = f"{hash(mesh.ranks)}/{mesh.own(_Numbers).next()}"
+        self._passes = 0
+        self._paths: dict[Step, list[Step]] = {}  # The last pass that began with each step.
+        self._recent: tuple[Step, ...] = ()  # The first steps of the latest passes.
+        self._successors: dict[tuple[Step, ...], Step] = {}
+        self._taken: list[Step] = []  # In this pass.
+        self._predicted: list[Step] | None = None  # None once this pass has left it.
 
-    def begin(self) -> None:
-        self._passes, self._steps, self._digest = self._passes + 1, 0, 0
-        if len(self._known) > _MOST_PATHS:
-            self._known.clear()
+    @property
+    def is_predicted(self) -> bool:
+        return self._predicted is not None
 
-    def note(self, name: str, mesh: Mesh) -> None:
-        self._steps, self._digest = self._steps + 1, zlib.crc32(name.encode(), self._digest)
-        if mesh.is_fake or is_capturing(mesh.device):
+    def next_group(self) -> ParamGroup | None:
+        return self._predicted[len(self._taken)].group if self._predicted else None
+
+    def take(self, step: Step, gather: Callable[[Sequence[ParamGroup]], None]) -> None:
+        """Call before the step sends anything. `gather` must run these groups' all-gathers."""
+        if not self._taken:
+            expected = self._successors.get(self._recent) or self._successors.get(self._recent[-1:])
+            self._predicted = self._paths.get(expected) if expected else None
+        is_on_path = self._predicted is not None and self._predicted[len(self._taken)] == step
+        if self._is_checked and not (is_on_path and self._may_follow):
+            self._agree_on(step, gather)
+        if not is_on_path:
+            self._predicted = None if self._taken else self._paths.get(step)
+        self._taken.append(step)
+        if self._is_checked and self._may_follow:
+            self._mesh.world.watchdog.following[self._name] = self._passes
+
+    def end(self, device: torch.device, gather: Callable[[Sequence[ParamGroup]], None]) -> None:
+        self.take(END, gather)
+        if self._is_checked and self._may_follow:
+            self._require_no_departure(device)
+        self._learn()
+
+    def take_backward(self, gather: Callable[[Sequence[ParamGroup]], None]) -> None:
+        """Backward runs the groups that forward did, so only its start needs a check."""
+        self.take(BACKWARD, gather)
+        self._learn()
+
+    def abort(self) -> None:
+        self._taken, self._predicted = [], None
+        self._mesh.world.watchdog.following.pop(self._name, None)
+
+    @property
+    def _may_follow(self) -> bool:
+        """Whether a departing rank could stand in for all that the predicted pass sends."""
+        if self._predicted is None or (self._has_experts and not is_capturing(self._mesh.device)):
+            return False
+        return all(step.group is not None for step in self._predicted[:-1])
+
+    def _learn(self) -> None:
+        first = self._taken[0]
+        if len(self._successors) > _MOST_CONTEXTS:
+            self._successors.clear()
+        self._successors[self._recent] = self._successors[self._recent[-1:]] = first
+        self._recent = (*self._recent, first)[-_CONTEXT:]
+        self._paths[first], self._passes = self._taken, self._passes + 1
+        self._taken, self._predicted = [], None
+
+    def _forget(self) -> None:
+        self._successors.clear()
+        self._paths.clear()
+        self._recent = ()
+
+    def _agree_on(self, step: Step, gather: Callable[[Sequence[ParamGroup]], None]) -> None:
+        mesh = self._mesh
+        if self._has_experts and self._taken and not is_capturing(mesh.device):
+            require_same(_RULE, gather_objects(f"reached {step.name}", mesh, _CAUSE), mesh, _FIX)
             return
-        if self._passes <= _CLOSELY_CHECKED:
-            found = gather_objects(f"reached {name}", mesh, _CAUSE)
-            require_same(_WHAT, found, mesh, _FIX)
-            self._name = self._name or gather_objects(uuid.uuid4().hex, mesh, _CAUSE)[0]
-        elif self._digest not in self._known:
-            self._meet_in_store(name, mesh)
-        self._known.add(self._digest)
-
-    def _meet_in_store(self, name: str, mesh: Mesh) -> None:
-        store, key = c10d.default_store(), f"tshard/order/{self._name}/{self._passes}/{self._steps}"
-        store.append(key, f"{name}\n")
-        if store.add(f"{key}/ranks", 1) == mesh.size:
-            store.set(f"{key}/all", "")
+        following = mesh.world.watchdog.following
+        following.pop(self._name, None)
         try:
-            store.wait([f"{key}/all"], PATIENCE)
-            others = set(store.get(key).decode().splitlines()) - {name}
-        except RuntimeError:
-            others = {"a block that they ran before"}
-        if others:
-            raise RanksDisagree(
-                f"{_WHAT}. This one reached {name}, and others {min(others)}. To fix it, {_FIX}"
-            )
+            meet(mesh, mesh.axes, step.name, step.name, _FIX)
+        except WentElsewhere as error:
+            message = f"{_RULE}: {error}"
+            others_follow = any(each.get(self._name) == self._passes for each in error.following)
+            if (
+                others_follow
+                and self._predicted
+                and self._may_follow
+                and self._predicted[-1] is END
+            ):
+                logger.error(message)  # First, in case a block waits in a collective of its own.
+                following[self._name] = self._passes
+                gather([s.group for s in self._predicted[len(self._taken) :] if s.group])
+                self._exchange_flags(mesh.device, has_departed=True)
+                self._forget()
+            raise RanksDisagree(message) from None
 
-    def end(self, mesh: Mesh, device: torch.device) -> None:
-        self.note("the end of forward", mesh)
-        own = torch.full((1,), self._digest, device=device)
-        agree = (Channel(mesh, mesh.local_axes, _CAUSE).stack(own) == own).all()
-        if mesh.is_fake or agree.is_meta:
+    def _exchange_flags(self, device: torch.device, has_departed: bool) -> torch.Tensor:
+        own = torch.full((1,), int(has_departed), device=device)
+        return Channel(self._mesh, self._mesh.local_axes, _CAUSE).stack(own)
+
+    def _require_no_departure(self, device: torch.device) -> None:
+        all_followed = ~self._exchange_flags(device, has_departed=False).any()
+        if all_followed.is_meta:
             return
-        if not agree.is_cpu:
-            subclass.assert_later(agree, f"{_WHAT}; {_FIX}")
-        elif not agree:
-            raise RanksDisagree(f"{_WHAT}, and in this call they did not. To fix it, {_FIX}")
-
-
-class Usage:
-    """A rank sends zeros for a weight that it did not use. If all did, there is no gradient."""
-
-    def __init__(self) -> None:
-        self._is_used: dict[ShardedTensor, bool] = {}
-        self._had_none: set[ShardedTensor] = set()
-
-    def note(self, parameters: Sequence[ShardedTensor], gradients: Sequence[Tensor | None]) -> None:
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            self._is_used[parameter] = gradient is not None or self._is_used.get(parameter, False)
-            if parameter.grad is None:
-                self._had_none.add(parameter)
-
-    def drop_unused(self, mesh: Mesh, device: torch.device) -> None:
-        """A rank that used every weight knows the answer, and its host does not wait for it."""
-        is_used, had_none = self._is_used, self._had_none
-        self._is_used, self._had_none = {}, set()
-        if not is_used or mesh.count(mesh.local_axes) == 1:
-            return
-        uses_all = all(is_used.values())
-        users = torch.ones(len(is_used), dtype=torch.int32, device=device)
-        if not uses_all:
-            # Built on the device, since a CUDA graph cannot hold a copy from pageable memory.
-            no, yes = torch.arange(2, dtype=torch.int32, device=device)
-            users = torch.stack([yes if used else no for used in is_used.values()])
-        Channel(mesh, mesh.local_axes, "finding the weights that no rank used").all_reduce(users)
-        if uses_all or users.is_meta or is_capturing(device):
-            return
-        counts = zip(is_used, users.tolist(), strict=True)
-        idle = {p: p.grad for p, n in counts if not n and p in had_none and p.grad is not None}
-        if idle:  # It may have got a gradient outside its block.
-            found = torch.stack([gradient.any() for gradient in idle.values()]).tolist()
-            for parameter, has_any in zip(idle, found, strict=True):
-                if not has_any:
-                    parameter.grad = None
+        if not all_followed.is_cpu:  # The host must not wait for the GPU, so the GPU checks.
+            subclass.assert_later(all_followed, f"{_RULE}; {_FIX}")
+        elif not all_followed:
+            self._forget()
+            raise RanksDisagree(f"{_RULE}, and at {where()} they did not. To fix it, {_FIX}")

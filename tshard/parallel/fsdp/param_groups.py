@@ -1,4 +1,4 @@
-"""Which parameters travel together: those of one member of a stack of repeated modules."""
+"""Parameter groups, FSDP's units: the parameters of one block, such as a transformer layer."""
 
 from __future__ import annotations
 
@@ -20,18 +20,20 @@ class Slot(NamedTuple):
     name: str
 
 
-class Block:
-    """A module, and for each parameter that is gathered while it runs, all the slots that hold it.
+class ParamGroup:
+    """A module, and the parameters that are gathered while it runs.
 
-    A block that `is_frame` lies around or beside the others. It has what they leave over.
+    Each parameter is given as all the slots that hold it, since it may be tied. A module that lies
+    around or beside the blocks has a root group, with what the blocks leave over or share.
     """
 
     def __init__(
-        self, name: str, module: nn.Module, slots: list[list[Slot]], is_frame: bool
+        self, name: str, module: nn.Module, slots: list[list[Slot]], is_root_group: bool
     ) -> None:
-        self.name, self.module, self.slots, self.is_frame = name, module, slots, is_frame
+        self.name, self.module, self.slots, self.is_root_group = name, module, slots, is_root_group
         self.runs = 0
-        self.changes_weights = False  # Its forward writes to them behind autograd's back.
+        self.writes_weights = False  # Its forward has been seen to change them.
+        self.hides_writes = False  # It did so in a way that only a look at the values finds.
 
 
 def choose_blocks(model: nn.Module, given: Blocks | None) -> list[nn.Module]:
@@ -53,6 +55,7 @@ def choose_blocks(model: nn.Module, given: Blocks | None) -> list[nn.Module]:
 
 
 def _stack_in(module: nn.Module) -> list[nn.Module]:
+    """The children of a container, if a class repeats among those that have parameters."""
     if not isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
         return []
     members = [child for child in module.children() if next(child.parameters(), None) is not None]
@@ -66,26 +69,29 @@ def _outermost(module: nn.Module, chosen: set[nn.Module]) -> Iterator[nn.Module]
         yield from [child] if child in chosen and can_run else _outermost(child, chosen)
 
 
-def divide(model: nn.Module, members: Sequence[nn.Module]) -> dict[nn.Module, Block]:
-    """A block for each member, in order, and a frame for each module outside them."""
+def divide(model: nn.Module, members: Sequence[nn.Module]) -> dict[nn.Module, ParamGroup]:
+    """A group for each member, in order, and then a root group for each module outside them."""
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
     members = [member for member in members if member in names]
     inside = {module for member in members for module in member.modules()}
     outside = [module for module in names if module not in inside]
     slots = _slots_in(names)
-    seen, shared = set(_slots_in(outside)), set()
+
+    # A parameter that two blocks share, or that is tied to one outside, belongs to the root.
+    of_root = set(_slots_in(outside))
+    seen = set(of_root)
     for member in members:
-        own = _slots_in(member.modules())
-        shared |= seen & own.keys()
-        seen |= own.keys()
-    left_over = shared | _slots_in(outside).keys()
-    blocks = {}
+        own = _slots_in(member.modules()).keys()
+        of_root |= seen & own
+        seen |= own
+
+    groups = {}
     for module in (*members, *outside):
-        is_frame, own = module not in inside, _slots_in(module.modules())
-        if own:
-            kept = [slots[key] for key in own if (key in left_over) == is_frame]
-            blocks[module] = Block(names[module], module, kept, is_frame)
-    return blocks
+        is_root_group, below = module not in inside, _slots_in(module.modules())
+        if below:
+            kept = [slots[key] for key in below if (key in of_root) == is_root_group]
+            groups[module] = ParamGroup(names[module], module, kept, is_root_group)
+    return groups
 
 
 def _slots_in(modules: Iterable[nn.Module]) -> dict[int, list[Slot]]:

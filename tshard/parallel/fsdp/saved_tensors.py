@@ -29,7 +29,7 @@ class _Place(NamedTuple):
     spec: Spec | None
 
 
-def forgetting(
+def without_weights(
     shards: Sequence[Tensor], gather_again: Callable[[int], Tensor]
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """A context for a block's forward. The shards must stay alive as long as it is open."""
@@ -37,7 +37,9 @@ def forgetting(
 
     def pack(tensor: Tensor) -> _Kept | _Place:
         shard, spec = tensor, None
-        if type(tensor) is ShardedTensor and not (tensor._value.fragile or tensor._value.offset):
+        if type(tensor) is ShardedTensor and not (
+            tensor._value.needs_refresh or tensor._value.offset
+        ):
             shard, spec = tensor._value.local, tensor._value.spec
         if type(shard) is Tensor and shard.layout is torch.strided and not shard.is_nested:
             weight = places.get((shard.untyped_storage()._cdata, shard.dtype))

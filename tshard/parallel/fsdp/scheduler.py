@@ -1,14 +1,12 @@
-"""Gathers each block's weights just ahead of it, and sums its gradients just behind it.
+"""Gathers each group's weights just ahead of its block, and sums its gradients just behind.
 
-Hooks on the modules drive forward, and the nodes of visits.py drive backward. What comes next is
-guessed from the last pass, and a gathered copy is used only if its parameters have not changed.
+Hooks on the modules drive forward, and the nodes of group_call.py drive backward. What comes next
+is predicted from earlier passes, and a gathered copy is used only if its parameters are unchanged.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
 from itertools import pairwise
 
 import torch
@@ -17,306 +15,368 @@ from torch import Tensor, nn
 from tshard._torch import autograd
 from tshard._torch.subclass import pytree
 from tshard.comm.mesh import Mesh
+from tshard.core.autograd.reducer import GradientReducer
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.fsdp import cpu_offload
-from tshard.parallel.fsdp.adopt_params import make_resident
-from tshard.parallel.fsdp.all_gather import Gather, Options, Reduction, gathered_spec
-from tshard.parallel.fsdp.group_call import Visit
-from tshard.parallel.fsdp.order_check import Order, Usage
-from tshard.parallel.fsdp.param_groups import Block, Slot
+from tshard.kernels.backend import is_capturing
+from tshard.parallel.fsdp import buffers, cpu_offload, outputs, weight_writes
+from tshard.parallel.fsdp.adopt_params import adopt
+from tshard.parallel.fsdp.all_gather import AllGather, Options, gathered_spec
+from tshard.parallel.fsdp.ddp import Bucket, DDPGradients
+from tshard.parallel.fsdp.group_call import Gradients, GroupCall
+from tshard.parallel.fsdp.order_check import CallOrder, Step
+from tshard.parallel.fsdp.param_groups import ParamGroup, Slot
+from tshard.parallel.fsdp.passes import BackwardPass, ForwardPass, Phase
+from tshard.parallel.fsdp.reduce_grads import Reduction, own_gradients
+from tshard.parallel.fsdp.unused_params import UsedParams
 
-_MOST_IN_FLIGHT = 2  # Reductions.
+# In a group's first runs its weights' values are compared too, which finds a kernel's writes.
+_PROBED_RUNS = 2
 
 
-class Scheduler:
-    """A pass is one outermost call of any of the model's blocks or frames."""
+class FSDPScheduler:
+    """Runs one model's groups. It is made anew when the model's structure changes."""
 
-    def __init__(self, blocks: dict[nn.Module, Block], mesh: Mesh, options: Options) -> None:
-        self.blocks, self.mesh, self.options = blocks, mesh, options
-        self.may_hold_gradients = False
-        self._stack = [block for block in blocks.values() if not block.is_frame]
-        parameters = [p for block in blocks.values() for p in self._held_by(block)]
+    def __init__(
+        self, model: nn.Module, groups: dict[nn.Module, ParamGroup], mesh: Mesh, options: Options
+    ) -> None:
+        self.groups, self.mesh, self.options = groups, mesh, options
         self.device = mesh.device
-        self.gathers = options.offload or any(
-            mesh.shape[axis] > 1 and axis in options.gathered_axes
-            for parameter in parameters
-            for axis in parameter._value.spec.shard_axes
-        )
-        self.needs_every_rank = self.gathers and mesh.count(mesh.local_axes) > 1
-        self._order, self._usage = Order(), Usage()
-        self._next: dict[Block, Block | None] = dict(pairwise(self._stack))
-        for frame in (block for block in blocks.values() if block.is_frame):
-            below = set(frame.module.modules())
-            self._next[frame] = next((b for b in self._stack if b.module in below), None)
-        self._visits: dict[Block, Visit] = {}  # Those whose weights are shown, in either direction.
+        self.ddp: DDPGradients | None = None
+        self._forward: ForwardPass | None = None
+        self._backward: BackwardPass | None = None
+        self._unawaited: list[AllGather] = []  # What a failed pass had in flight.
+        self._may_hold_gradients = False
+        self._used = UsedParams()
+        self._reducer = mesh.own(GradientReducer)
+        self._modules_with_state = buffers.modules_with_state(model)
 
-        # Of the forward pass.
-        self._calls: list[tuple[nn.Module, Visit | None]] = []
-        self._token = torch.empty(0)
-        self._ahead: Visit | None = None
-        self._entered: list[Block] = []
-        self._kept_open: list[Visit] = []
-        self._last_marked: Visit | None = None
+        parameters = [p for group in groups.values() for p in self._held_by(group)]
+        sharded_axes = {axis for p in parameters for axis in p._value.spec.shard_axes}
+        is_split = any(mesh.shape[a] > 1 and a in sharded_axes for a in options.gathered_axes)
+        self.all_gathers_params = is_split or options.offload
+        has_local_batches = mesh.count(mesh.local_axes) > 1
+        self.needs_every_rank = self.all_gathers_params and has_local_batches
+        if has_local_batches and not self.all_gathers_params:
+            self.ddp = DDPGradients(mesh, options, self._buckets, self.broadcast_buffers)
+        has_experts = any(parameter._settings.expert_axes for parameter in parameters)
+        self._order = CallOrder(mesh, self.needs_every_rank, has_experts)
 
-        # Of backward.
-        self._backward_passes: list[int] = []  # A reentrant checkpoint nests them.
-        self._regathered: dict[Block, Gather] = {}
-        self._reductions: deque[Reduction] = deque()
+        # Until a pass has shown better, each block is taken to follow the one before it.
+        self._blocks = [group for group in groups.values() if not group.is_root_group]
+        self._successors = dict(pairwise(self._blocks))
+        for root in (group for group in groups.values() if group.is_root_group):
+            below = set(root.module.modules())
+            if first := next((block for block in self._blocks if block.module in below), None):
+                self._successors[root] = first
 
     @property
-    def is_idle(self) -> bool:
-        return not self._calls and autograd.backward_pass_id() < 0
+    def phase(self) -> Phase:
+        if self._forward is not None:
+            return Phase.RECOMPUTE if self._forward.is_recompute else Phase.FORWARD
+        return Phase.IDLE if self._backward is None else Phase.BACKWARD
+
+    @property
+    def may_hold_gradients(self) -> bool:
+        """Whether backward leaves gradients unsummed, as under `no_sync`."""
+        return self._may_hold_gradients
+
+    @may_hold_gradients.setter
+    def may_hold_gradients(self, holds: bool) -> None:
+        self._may_hold_gradients = holds
+        if self.ddp is not None:
+            self.ddp.may_hold_gradients = holds
+
+    def has_groups(self, groups: dict[nn.Module, ParamGroup]) -> bool:
+        def outline(of: dict[nn.Module, ParamGroup]) -> object:
+            return [
+                (module, [[(id(table), name) for table, name in slots] for slots in group.slots])
+                for module, group in of.items()
+            ]
+
+        return outline(groups) == outline(self.groups)
+
+    def broadcast_buffers(self) -> None:
+        if self.mesh.count(self.mesh.local_axes) > 1:
+            buffers.broadcast_buffers(self._modules_with_state, self.mesh)
+
+    def _held_by(self, group: ParamGroup) -> dict[ShardedTensor, list[Slot]]:
+        """The group's parameters that its module cannot use as they are."""
+        held, options = {}, self.options
+        for slots in group.slots:
+            parameter = slots[0].table.get(slots[0].name)
+            if type(parameter) is ShardedTensor and adopt(parameter, self.mesh):
+                own, gathered = parameter._value.spec, gathered_spec(parameter, options)
+                is_ready = gathered.placements == own.placements and gathered.dtype is own.dtype
+                if options.local_axes or options.offload or not is_ready:
+                    held[parameter] = slots
+        return held
+
+    def _buckets(self) -> list[Bucket]:
+        """DDP's fixed order: the blocks from last to first, and then all that the roots hold."""
+
+        def parameters_of(group: ParamGroup) -> list[ShardedTensor]:
+            call = self._backward.unsharded.get(group) if self._backward else None
+            return call.parameters if call is not None else [*self._held_by(group)]
+
+        roots = [group for group in self.groups.values() if group.is_root_group]
+        left_over = dict.fromkeys(p for root in roots for p in parameters_of(root))
+        return [*((b, parameters_of(b)) for b in reversed(self._blocks)), (None, [*left_over])]
+
+    def _reshards(self, group: ParamGroup) -> bool:
+        """A root group stays gathered, since its weights are the first that backward needs."""
+        wanted = self.all_gathers_params and self.options.reshard_after_forward
+        return wanted and not group.is_root_group
 
     @property
     def _copies_to_host(self) -> bool:
         return self.options.offload and self.device.type == "cuda"
 
-    def has_blocks(self, blocks: dict[nn.Module, Block]) -> bool:
-        def outline(of: dict[nn.Module, Block]) -> object:
-            return [(m, [[(id(t), n) for t, n in s] for s in b.slots]) for m, b in of.items()]
-
-        return outline(blocks) == outline(self.blocks)
-
-    def enter(self, module: nn.Module, has_tracked_inputs: bool) -> None:
-        block = self.blocks[module]
-        if not self._calls:
-            self._begin_pass(module)
-        self._calls.append((module, None))
-        is_shown = (
-            any(b.is_frame for b in self._visits) if block.is_frame else block in self._visits
-        )
-        if is_shown:
-            return
-        is_forward, records = autograd.backward_pass_id() < 0, torch.is_grad_enabled()
-        if self.needs_every_rank and is_forward:
-            self._order.note(block.name, self.mesh)
-        if self._catches_up and not block.is_frame:
-            self._open_skipped(self._stack[: self._stack.index(block)])
-            self._kept_open.append(self._open(block))
-            return
-        if has_tracked_inputs and records and not self._token.requires_grad:
-            self._token.requires_grad_()
-        visit = self._open(block)
-        visit.needs_backward |= has_tracked_inputs and records
-        self._calls[-1] = module, visit
-
-    def exit(self, module: nn.Module, output: object) -> object:
-        if not self._calls or self._calls[-1][0] is not module:
-            return output
-        _, visit = self._calls.pop()
-        if visit is not None and self._calls:
-            self._close(visit)
-        return output if self._calls else self._end_pass(visit, output)
-
     # Forward.
 
     @property
-    def _catches_up(self) -> bool:
-        """With nothing to gather, ranks may skip blocks: all are opened in one fixed order."""
-        is_forward = torch.is_grad_enabled() and autograd.backward_pass_id() < 0
-        return bool(self.mesh.local_axes) and not self.gathers and is_forward
+    def depth(self) -> int:
+        """How many of the model's modules are running."""
+        return 0 if self._forward is None else len(self._forward.running)
 
-    def _begin_pass(self, module: nn.Module) -> None:
-        if autograd.backward_pass_id() < 0:
-            self._clear_backward()  # The last one may have raised.
-            self._order.begin()
+    def enter(self, module: nn.Module, has_tracked_inputs: bool) -> None:
+        forward, group = self._forward or self._begin_forward(module), self.groups[module]
+        unsharded = [*forward.unsharded, *(self._backward.unsharded if self._backward else ())]
+        if any(g.is_root_group for g in unsharded) if group.is_root_group else group in unsharded:
+            forward.running.append((module, None))
+            return
+        records = torch.is_grad_enabled()
+        if not forward.is_recompute:
+            if self.ddp is not None:
+                self.ddp.note_call(group)
+            else:
+                name = f"forward of {group.name}" + ("" if records else " without gradients")
+                self._order.take(Step(name, group), self._stand_in)
+        if has_tracked_inputs and records and not forward.token.requires_grad:
+            forward.token.requires_grad_()
+        call = self._call_of(forward, group)
+        self._prefetch_after(forward, group)
+        token = call.begin_forward(forward.token, self._reshards(group))
+        forward.running.append((module, call))
+        if self.ddp is not None and (group.runs < _PROBED_RUNS or group.writes_weights):
+            call.before = [parameter._value.local.clone() for parameter in call.parameters]
+        if records:
+            forward.token, call.needs_backward = token, bool(call.trained) or has_tracked_inputs
+
+    def exit(self, module: nn.Module, output: object) -> object:
+        forward = self._forward
+        if forward is None or not forward.running or forward.running[-1][0] is not module:
+            return output
+        _, call = forward.running.pop()
+        if call is not None:
+            self._end_call(call)
+            call.previous = forward.last_marked
+        if not forward.running:
+            return self._end_forward(forward, call, output)
+        if call is not None and call.needs_backward and torch.is_grad_enabled():
+            forward.last_marked = call
+            (forward.token,) = call.mark(forward.token)
+        return output
+
+    def unwind(self, depth: int) -> None:
+        """After an exception: leave all modules that began to run at this depth or below it."""
+        forward = self._forward
+        if forward is None:
+            return
+        while len(forward.running) > depth:
+            if (call := forward.running.pop()[1]) is not None:
+                call.end_forward()
+                call.gather = None if self._reshards(call.group) else call.gather
+        if not depth:
+            self._forward = None
+            if forward.prefetched is not None:
+                self._unawaited.append(forward.prefetched.abandon())
+            if not forward.is_recompute:
+                self._order.abort()
+
+    def _begin_forward(self, module: nn.Module) -> ForwardPass:
+        is_recompute = autograd.backward_pass_id() >= 0
+        if is_recompute:
+            self._join_backward()
+        else:
+            self._reducer.recover()
+            while self._unawaited:
+                self._unawaited.pop().wait()
         first = next(module.parameters())
         self.device = (
             self.mesh.device if self.options.offload and not first.is_meta else first.device
         )
-        self._token = torch.empty(0, device=self.device)
+        forward = self._forward = ForwardPass(self.device, is_recompute)
+        ddp = self.ddp
+        is_trained = ddp and any(parameter.requires_grad for parameter in module.parameters())
+        if ddp is not None and is_trained and torch.is_grad_enabled():
+            # This rank must join the all-reduces even if it turns out to use no weight at all.
+            forward.token.requires_grad_().register_post_accumulate_grad_hook(ddp.join)
+        return forward
 
-    def _held_by(self, block: Block) -> dict[ShardedTensor, list[Slot]]:
-        held, options = {}, self.options
-        for slots in block.slots:
-            parameter = slots[0].table.get(slots[0].name)
-            if type(parameter) is ShardedTensor and make_resident(parameter, self.mesh, options):
-                own = parameter._value.spec
-                seen = gathered_spec(parameter, options)
-                is_ready = seen.placements == own.placements and seen.dtype is own.dtype
-                if options.local_axes or options.offload or not is_ready:
-                    held[parameter] = slots
-        return held
+    def _call_of(self, forward: ForwardPass, group: ParamGroup) -> GroupCall:
+        held, call, forward.prefetched = self._held_by(group), forward.prefetched, None
+        if call is not None:
+            if call.group is group and call.is_of([*held]):
+                return call
+            call.abandon().wait()
+        known = self._backward.gathers.pop(group, None) if self._backward else None
+        return GroupCall(self, group, held, self.device, known)
 
-    def _open(self, block: Block) -> Visit:
-        held, visit = self._held_by(block), self._ahead
-        if visit is None or visit.block is not block or not visit.is_of(list(held)):
-            self._drop_guess()
-            visit = Visit(self, block, held, self.device, self._regathered.pop(block, None))
-        self._ahead = None
-        self._guess_what_follows(block)
-        forgets = self._forgets(block)
-        token = visit.open(self._token, forgets)
-        self._visits[block] = visit
-        if torch.is_grad_enabled():
-            self._token, visit.needs_backward = token, bool(visit.trained)
-        return visit
-
-    def _forgets(self, block: Block) -> bool:
-        """A frame's weights are the first that backward needs."""
-        return self.gathers and self.options.reshard_after_forward and not block.is_frame
-
-    def _guess_what_follows(self, block: Block) -> None:
-        if autograd.backward_pass_id() >= 0:  # A reentrant checkpoint runs it again.
-            self._join_backward()
-            index = self._stack.index(block) if block in self._stack else 0
-            if index and self.gathers:
-                earlier = self._stack[index - 1]
-                self._prefetch(earlier, list(self._held_by(earlier)))
+    def _prefetch_after(self, forward: ForwardPass, group: ParamGroup) -> None:
+        if self.ddp is not None:
             return
-        if self._entered:
-            self._next[self._entered[-1]] = block
-        self._entered.append(block)
-        following = self._next.get(block)
-        is_alone = len(self._calls) == 1 and not block.is_frame
-        if following is not None and following is not block and not is_alone:
-            held = self._held_by(following)
-            self._ahead = Visit(self, following, held, self.device)
+        if forward.is_recompute:  # By a reentrant checkpoint. The block before comes next.
+            index = self._blocks.index(group) if group in self._blocks else 0
+            if index and self.all_gathers_params:
+                earlier = self._blocks[index - 1]
+                self._join_backward().prefetch(earlier, [*self._held_by(earlier)])
+            return
+        if self._order.is_predicted:
+            following = self._order.next_group()
+        else:
+            is_called_alone = not forward.running and not group.is_root_group
+            following = None if is_called_alone else self._successors.get(group)
+        if following is not None and following is not group:
+            forward.prefetched = GroupCall(self, following, self._held_by(following), self.device)
 
-    def _drop_guess(self) -> None:
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None:
-            ahead.abandon()
+    def _stand_in(self, groups: Sequence[ParamGroup]) -> None:
+        """Run the all-gathers that other ranks are waiting in. The first may be under way."""
+        forward = self._forward
+        running = {call.group: call for _, call in forward.running if call} if forward else {}
+        if forward is not None and forward.prefetched is not None:
+            forward.prefetched.abandon().wait()
+            forward.prefetched, groups = None, groups[1:]
+        for group in groups:
+            parameters = running[group].parameters if group in running else [*self._held_by(group)]
+            AllGather(parameters, self.options).wait()
 
-    def _open_skipped(self, blocks: Sequence[Block]) -> None:
-        entered = set(self._entered)
-        self._kept_open += [self._open(block) for block in blocks if block not in entered]
+    def _end_call(self, call: GroupCall) -> None:
+        group, gather = call.group, call.gather
+        assert gather is not None
+        weights, written = call.end_forward()
+        before, call.before = call.before, None
+        call.gather = None if self._reshards(group) else gather
+        group.runs += 1
+        group.writes_weights |= bool(written)
+        is_probed = self.options.shows_plain and (group.runs <= _PROBED_RUNS or group.hides_writes)
+        has_values = not (self.mesh.is_fake or self.device.type == "meta")
+        is_probed = is_probed and has_values and not is_capturing(self.device)
+        if not (written or is_probed):
+            return
+        if written and self.needs_every_rank and self.phase is Phase.FORWARD:
+            self._order.take(Step(f"a write to the weights of {group.name}"), self._stand_in)
+        with torch.no_grad():
+            for index, parameter in enumerate(call.parameters):
+                spec, new = gather.specs[index], weight_writes.local_part(weights[index])
+                if index in written:
+                    if self.ddp is not None:
+                        self.ddp.note_write(parameter, before[index] if before else None)
+                    elif self.needs_every_rank:
+                        (old,) = AllGather([parameter], self.options).wait()
+                        new = weight_writes.merged(spec, new, old)
+                    weight_writes.write_back(parameter, spec, new)
+                elif is_probed:  # A host sync.
+                    group.hides_writes |= bool(weight_writes.write_back(parameter, spec, new))
 
-    def _close(self, visit: Visit) -> None:
-        visit.close(self._forgets(visit.block))
-        del self._visits[visit.block]
-        if visit.needs_backward and torch.is_grad_enabled():
-            visit.previous, self._last_marked = self._last_marked, visit
-            (self._token,) = visit.mark(self._token)
-
-    def _end_pass(self, outermost: Visit | None, output: object) -> object:
-        is_forward = autograd.backward_pass_id() < 0
-        try:
-            if self._catches_up and output is not None and outermost and outermost.block.is_frame:
-                self._calls.append((outermost.block.module, None))
-                below = set(outermost.block.module.modules())
-                self._open_skipped([block for block in self._stack if block.module in below])
-            for visit in self._kept_open:
-                self._close(visit)
-            last = outermost or next(reversed(self._kept_open), None)
-            if outermost is not None:
-                outermost.close(self._forgets(outermost.block))
-                del self._visits[outermost.block]
-                outermost.previous = self._last_marked
-            if len(self._entered) > 1:
-                self._next[self._entered[-1]] = None
-            self._drop_guess()
-            if self.needs_every_rank and is_forward and output is not None:
-                self._order.end(self.mesh, self.device)
-            if self._copies_to_host and is_forward:
-                cpu_offload.copier_of(self.device).end_pass()
-                autograd.keep_backward_on_this_thread()  # Hooks of host leaves may communicate.
-            if last is not None and self._token.requires_grad and torch.is_grad_enabled():
-                return _tied(last, self._token, output)
-            return output
-        finally:
-            self._calls, self._entered, self._kept_open = [], [], []
-            self._token, self._last_marked = torch.empty(0), None
+    def _end_forward(self, forward: ForwardPass, call: GroupCall | None, output: object) -> object:
+        if not forward.is_recompute and self.ddp is None:
+            self._order.end(self.device, self._stand_in)
+        self._forward = None
+        if forward.prefetched is not None:
+            forward.prefetched.abandon().wait()
+        if self._copies_to_host and not forward.is_recompute:
+            cpu_offload.copier_of(self.device).end_pass()
+            autograd.keep_backward_on_this_thread()  # Hooks of host leaves may communicate.
+        if call is not None and forward.token.requires_grad and torch.is_grad_enabled():
+            return _tied(call, forward.token, output)
+        return output
 
     # Backward.
 
-    def before_backward(self, visit: Visit) -> None:
-        gather = self.regather(visit)
-        previous = visit.previous
-        while previous is not None and previous.gather is not None:
-            previous = previous.previous if self.gathers and previous.block.is_frame else None
+    def before_backward(self, call: GroupCall) -> None:
+        backward = self._join_backward()
+        backward.calls.append(call)
+        gather = self.regather(call)
+        previous = call.previous
+        while previous is not None and previous.gather is not None:  # It has stayed gathered.
+            skips = self.all_gathers_params and previous.group.is_root_group
+            previous = previous.previous if skips else None
         if previous is not None:
-            self._prefetch(previous.block, previous.parameters)
-        if self.gathers:  # A frozen block has no other end.
-            for other in [v for v in self._visits.values() if not v.block.is_frame]:
-                self._hide(other)
-        elif visit.block in self._visits:
-            self._hide(self._visits[visit.block])
-        visit.show_in_backward(gather)
-        self._visits[visit.block] = visit
+            backward.prefetch(previous.group, previous.parameters)
+        for other in [*backward.unsharded.values()]:
+            # A frozen block has no gradients to send, and so no other end.
+            is_over = self.all_gathers_params and not other.group.is_root_group
+            if is_over or other.group is call.group:
+                backward.swap_out(other)
+        call.swap_in_for_backward(gather)
+        backward.unsharded[call.group] = call
 
-    def regather(self, visit: Visit) -> Gather:
-        if visit.gather is not None:
-            self._join_backward()
-            return visit.gather
-        gather = self._regathered.get(visit.block)
-        if gather is None or not gather.is_of(visit.parameters):
-            gather = self._prefetch(visit.block, visit.parameters)
-        return gather
+    def regather(self, call: GroupCall) -> AllGather:
+        if call.gather is not None:
+            return call.gather
+        if autograd.backward_pass_id() < 0:  # The user reads a saved tensor.
+            return AllGather(call.parameters, self.options)
+        return self._join_backward().prefetch(call.group, call.parameters)
 
-    def _prefetch(self, block: Block, parameters: list[ShardedTensor]) -> Gather:
-        self._join_backward()
-        known = self._regathered.get(block)
-        if known is not None and known.is_of(parameters):
-            return known
-        self._release(block)
-        while len(self._regathered) > 1:
-            self._release(next(iter(self._regathered)))
-        gather = self._regathered[block] = Gather(parameters, self.options)
-        return gather
+    def reduce(self, call: GroupCall, gradients: Sequence[Tensor | None]) -> Gradients:
+        backward = self._join_backward()
+        backward.swap_out(call)
+        if call.previous is None or call.previous.group is not call.group:
+            backward.release(call.group)
+        call.gather = None
+        if self.ddp is not None:  # The parameters' hooks take it from here.
+            return own_gradients(call.trained, gradients, self.options)
+        self._reducer.make_room()
+        if self.mesh.count(self.mesh.local_axes) > 1:
+            self._used.note(call.trained, gradients)
+        reduction = Reduction(call.trained, gradients, self.options, self.may_hold_gradients)
+        self._reducer.add(reduction.wait)
+        return reduction
 
-    def _release(self, block: Block) -> None:
-        if (gather := self._regathered.pop(block, None)) is not None:
-            gather.shards()  # Its buffers must outlive its collective.
+    def _join_backward(self) -> BackwardPass:
+        if self._backward is None:
+            if self.phase is Phase.IDLE and self.ddp is None:
+                try:
+                    self._order.take_backward(self._stand_in)
+                finally:
+                    self._order.abort()
+            self._backward = BackwardPass(self.options)
+            self._reducer.join(self)
+        return self._backward
 
-    def _hide(self, visit: Visit) -> None:
-        visit.hide()
-        if self._visits.get(visit.block) is visit:
-            del self._visits[visit.block]
-
-    def reduce(self, visit: Visit, gradients: Sequence[Tensor | None]) -> Reduction:
-        self._join_backward()
-        self._hide(visit)
-        if visit.previous is None or visit.previous.block is not visit.block:
-            self._release(visit.block)
-        visit.gather = None
-        while len(self._reductions) >= _MOST_IN_FLIGHT:
-            self._reductions.popleft().wait()
-        if self.mesh.local_axes:
-            self._usage.note(visit.trained, gradients)
-        self._reductions.append(
-            Reduction(visit.trained, gradients, self.options, self.may_hold_gradients)
-        )
-        return self._reductions[-1]
-
-    def _join_backward(self) -> None:
-        this_pass = autograd.backward_pass_id()
-        if this_pass >= 0 and this_pass not in self._backward_passes:
-            self._backward_passes.append(this_pass)
-            autograd.after_backward(lambda: self._end_backward(this_pass))
-
-    def _end_backward(self, this_pass: int) -> None:
-        self._backward_passes.remove(this_pass)
-        if not self._backward_passes:
-            self._clear_backward()
-            if not self.may_hold_gradients:
-                self._usage.drop_unused(self.mesh, self.device)
-
-    def _clear_backward(self) -> None:
-        for visit in list(self._visits.values()):
-            self._hide(visit)
-        for block in list(self._regathered):
-            self._release(block)
-        while self._reductions:
-            self._reductions.popleft().wait()
-        self._backward_passes.clear()
+    def end_backward(self) -> None:
+        self.abort_backward()
+        while self._unawaited:
+            self._unawaited.pop().wait()
+        if self.ddp is None:
+            self._reducer.wait()
         if self._copies_to_host:
             cpu_offload.copier_of(self.device).end_pass()
+        if self._used.is_used and not self.may_hold_gradients:
+            used, self._used = self._used, UsedParams()
+            used.drop_unused(self.mesh, self.device)
+            self.broadcast_buffers()
+
+    def abort_backward(self) -> None:
+        backward, self._backward = self._backward, None
+        if backward is not None:
+            self._unawaited += backward.drop()
 
 
-def _tied(visit: Visit, token: Tensor, output: object) -> object:
-    """The output, such that backward from any part of it runs every block's nodes."""
-    if is_dataclass(output) and not isinstance(output, (dict, type)):
-        names = [field.name for field in fields(output)]
-        parts = _tied(visit, token, [getattr(output, name) for name in names])
-        assert isinstance(parts, list)
-        for name, part in zip(names, parts, strict=True):
-            object.__setattr__(output, name, part)
-        return output
-    items, structure = pytree.tree_flatten(output)
-    floats = [item for item in items if isinstance(item, Tensor) and item.is_floating_point()]
-    tracked = {id(t): t for t in [t for t in floats if t.requires_grad] or floats}
+def _tied(call: GroupCall, token: Tensor, output: object) -> object:
+    """The output, such that backward from any part of it runs every group's nodes."""
+    tracked: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and tensor.is_floating_point():
+            tracked[id(tensor)] = tensor
+        return tensor
+
+    outputs.map_tensors(note, output)
+    if not tracked:  # This rank has used no weight, but others may have.
+        leaves = pytree.tree_leaves(output)
+        tracked = {id(t): t for t in leaves if isinstance(t, Tensor) and t.is_floating_point()}
     if not tracked:
         return output
-    aliases = dict(zip(tracked, visit.mark(token, [*tracked.values()])[1:], strict=True))
-    return pytree.tree_unflatten([aliases.get(id(item), item) for item in items], structure)
+    aliases = dict(zip(tracked, call.mark(token, [*tracked.values()])[1:], strict=True))
+    return outputs.map_tensors(lambda tensor: aliases.get(id(tensor), tensor), output)

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tshard._torch import dynamo
 from tshard.comm.mesh import mesh_in
 from tshard.core.creation import distribute_tensor
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.hooks import as_pin
+from tshard.parallel.hooks import ModelHooks
 from tshard.propagation.placements import REPLICATE
 
-_SEEN = "_tshard_seen"
+_met_layers = WeakIdKeyDictionary()  # The first layer of each cache that has been seen.
 
 
-def shard_static_caches(model: nn.Module) -> None:
+def shard_static_caches(hooks: ModelHooks, model: nn.Module) -> None:
     """Have each transformers model in `model` look at the caches that it is given."""
     modeling = sys.modules.get("transformers.modeling_utils")
     for module in model.modules() if modeling else ():
-        if modeling and isinstance(module, modeling.PreTrainedModel) and _SEEN not in vars(module):
-            vars(module)[_SEEN] = True
-            module.register_forward_pre_hook(as_pin(partial(_meet_caches)), with_kwargs=True)
+        if modeling and isinstance(module, modeling.PreTrainedModel):
+            hooks.before(module, _meet_caches)
 
 
 def _meet_caches(module: nn.Module, args: object, kwargs: dict[str, object]) -> None:
@@ -37,20 +37,25 @@ def _meet_caches(module: nn.Module, args: object, kwargs: dict[str, object]) -> 
     from transformers.cache_utils import Cache, StaticLayer
 
     for cache in kwargs.values():  # The keyword differs between models and versions.
-        if isinstance(cache, Cache) and _SEEN not in vars(cache):
-            vars(cache)[_SEEN] = True
+        if isinstance(cache, Cache):
             for part in (cache, *vars(cache).values()):  # An encoder-decoder's has two parts.
-                for layer in getattr(part, "layers", ()):
-                    if isinstance(layer, StaticLayer):
-                        vars(layer)["update"] = partial(_first_update, layer)
+                layers = getattr(part, "layers", ())
+                if layers and layers[0] not in _met_layers:
+                    _met_layers[layers[0]] = None
+                    for layer in (each for each in layers if isinstance(each, StaticLayer)):
+                        vars(layer)["update"] = partial(
+                            _first_update, layer, vars(layer).get("update")
+                        )
 
 
 def _first_update(
-    layer: Any, keys: Tensor, values: Tensor, *args: object, **kwargs: object
+    layer: Any, own_update: Any, keys: Tensor, values: Tensor, *args: object, **kwargs: object
 ) -> object:
     if torch.compiler.is_compiling():
-        return type(layer).update(layer, keys, values, *args, **kwargs)
+        return (own_update or partial(type(layer).update, layer))(keys, values, *args, **kwargs)
     del layer.update
+    if own_update is not None:  # Another library's.
+        layer.update = own_update
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     layer.keys, layer.values = _like(layer.keys, keys), _like(layer.values, values)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tshard import events
 from tshard.comm.mesh import Mesh
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.hooks import as_pin
+from tshard.parallel.hooks import ModelHooks
 from tshard.parallel.huggingface.lora import name_before_wrapping
 from tshard.propagation.placements import REPLICATE, Placement, Shard
 from tshard.propagation.topology import Topology
@@ -84,7 +84,9 @@ def styled_modules(model: nn.Module, plan: Mapping[str, object]) -> dict[str, st
     }
 
 
-def add_gathers(model: nn.Module, mesh: Mesh, plan: Mapping[str, object]) -> None:
+def add_gathers(
+    hooks: ModelHooks, model: nn.Module, mesh: Mesh, plan: Mapping[str, object]
+) -> None:
     """Gather once where a plan says so and a fused output cannot stay split, not for each part.
 
     All up to the next layer then runs on whole tensors, so its gradient is gathered once too.
@@ -95,9 +97,9 @@ def add_gathers(model: nn.Module, mesh: Mesh, plan: Mapping[str, object]) -> Non
     for path, style in styles.items() if axis in mesh.inner_axes else ():
         module, inner = model.get_submodule(path), mesh.inner_axes.index(axis)
         if path.rpartition(".")[0] in parents and path in gathering:
-            module.register_forward_hook(as_pin(partial(_whole_output, inner)))
+            hooks.after(module, partial(_whole_output, inner))
         elif path.rpartition(".")[0] in parents and style.endswith("split_input"):
-            module.register_forward_pre_hook(as_pin(partial(_whole_input, inner)))
+            hooks.before(module, partial(_whole_input, inner))
 
 
 def axis_in(mesh: Topology) -> int:
@@ -118,8 +120,8 @@ def _whole_output(axis: int, module: nn.Module, args: object, output: Tensor) ->
     return _whole(axis, output)
 
 
-def _whole_input(axis: int, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return _whole(axis, args[0]), *args[1:]
+def _whole_input(axis: int, module: nn.Module, args: tuple[Tensor, ...], kwargs: object) -> object:
+    return (_whole(axis, args[0]), *args[1:]), kwargs
 
 
 def _head_unit(attention: object, size: int, ranks: int) -> int:

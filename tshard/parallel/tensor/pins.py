@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tshard.comm.mesh import Mesh
 from tshard.core.layouts import as_placements
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.hooks import as_pin
+from tshard.parallel.hooks import ModelHooks
 from tshard.parallel.place_params import matches
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import Layout, describe
@@ -44,12 +44,13 @@ def resolve_pins(
     return resolved
 
 
-def add_pins(mesh: Mesh, inputs: dict[nn.Module, Pins], outputs: dict[nn.Module, Pins]) -> None:
+def add_pins(
+    hooks: ModelHooks, mesh: Mesh, inputs: dict[nn.Module, Pins], outputs: dict[nn.Module, Pins]
+) -> None:
     for module, pinned in inputs.items():
-        hook = as_pin(partial(_pin_inputs, mesh.inner(), pinned))
-        module.register_forward_pre_hook(hook, with_kwargs=True)
+        hooks.before(module, partial(_pin_inputs, mesh.inner(), pinned))
     for module, pinned in outputs.items():
-        module.register_forward_hook(as_pin(partial(_pin_outputs, mesh.inner(), pinned)))
+        hooks.after(module, partial(_pin_outputs, mesh.inner(), pinned))
 
 
 def _pin(mesh: Mesh, pins: Pins, items: dict[Any, Any]) -> dict[Any, Any]:

@@ -21,7 +21,7 @@ from tshard.comm.mesh import mesh_of
 from tshard.core.creation import distribute_tensor
 from tshard.core.layouts import as_placements
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel import place_params, refuse_wrappers
+from tshard.parallel import place_params
 from tshard.propagation.placements import REPLICATE, Placement, Shard
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -45,7 +45,6 @@ def distribute_module(
             inspect.signature(function).bind(module, (), device_mesh)
         except TypeError:
             raise ValueError(f"{function} must take a module, its tensors and a mesh") from None
-    refuse_wrappers.refuse_torchs()
     for name, submodule in list(module.named_modules()) if partition_fn else ():
         assert partition_fn is not None
         partition_fn(name, submodule, mesh.device_mesh)
@@ -273,7 +272,6 @@ def parallelize_module(
         isinstance(plan, Mapping) and all(isinstance(s, ParallelStyle) for s in plan.values())
     ):
         raise TypeError(f"parallelize_module takes tshard.parallel's styles, not {plan!r}")
-    refuse_wrappers.refuse_torchs()
     for pattern, style in (plan or {}).items():
         found: list[nn.Module] = [module]
         for part in pattern.split(".") if pattern else ():

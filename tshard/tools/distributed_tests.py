@@ -1,4 +1,4 @@
-"""The `distributed` marker, which runs a test on local ranks. See docs/testing.md.
+"""Runs a test that has the `distributed` marker on local ranks. tshard_pytest.py calls it.
 
 Pytest collects the test and makes its fixtures as usual. Only the call moves to the ranks, which
 import the test's module themselves and receive its arguments by value.
@@ -29,7 +29,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from tshard.tools import ranks, shipping
 from tshard.tools.simulate import check_mesh, run_on_mesh
 
-_USAGE = "distributed(*mesh_shapes, names=None, env=None, timeout=180)"
 # A copy of one of these would see nothing that happens on a rank.
 _RECORDERS = {"capfd", "capfdbinary", "caplog", "capsys", "capsysbinary", "recwarn"}
 
@@ -48,32 +47,17 @@ class _Run:
         return "-".join(["mesh" + "x".join(map(str, self.shape)), *variables])
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("tshard")
-    group.addoption(
-        "--tshard-device",
-        choices=["cpu", "cuda"],
-        help="device of distributed tests (default: cuda if every rank gets a GPU)",
-    )
-    group.addoption(
-        "--tshard-share-gpu", action="store_true", help="let several ranks use one GPU (untried)"
-    )
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_USAGE}: run on local ranks, once per mesh shape.")
-    config.add_cleanup(ranks.shut_down)
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+def parametrize(metafunc: pytest.Metafunc, usage: str) -> None:
+    """One run for each mesh shape that the test's markers name."""
     runs: list[_Run] = []
     for marker in metafunc.definition.iter_markers("distributed"):
         try:
             runs += [run for run in _runs(*marker.args, **marker.kwargs) if run not in runs]
         except (TypeError, ValueError) as error:
-            message = f"{metafunc.definition.nodeid}: {error} The marker is {_USAGE}."
+            message = f"{metafunc.definition.nodeid}: {error} The marker is {usage}."
             raise pytest.fail.Exception(message, pytrace=False) from None
     if runs:
+        metafunc.config.add_cleanup(ranks.shut_down)
         if "mesh" not in metafunc.fixturenames:
             metafunc.fixturenames.append("mesh")
         metafunc.parametrize("mesh", runs, ids=repr)
@@ -103,16 +87,13 @@ def _run_of(item: pytest.Item) -> _Run | None:
     return run if isinstance(run, _Run) else None
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> None:
+def require_function(item: pytest.Item) -> None:
     # Pytest runs unittest cases by another route, which would pass them on a single process.
-    is_test = isinstance(item, pytest.Function) and item.get_closest_marker("distributed")
-    if is_test and _run_of(item) is None:
+    if isinstance(item, pytest.Function) and _run_of(item) is None:
         pytest.fail("The distributed marker goes on pytest functions and classes.", pytrace=False)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+def call_on_ranks(pyfuncitem: pytest.Function) -> bool | None:
     __tracebackhide__ = True
     run = _run_of(pyfuncitem)
     if run is None:
