@@ -1,4 +1,4 @@
-"""Which elements two shards have in common, as a few strided blocks."""
+"""Which elements two shards have in common, as a few strided regions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ class Piece(NamedTuple):
     target_step: int
 
 
-Block = tuple[Piece, ...]  # One piece per dim.
+SharedRegion = tuple[
+    Piece, ...
+]  # One piece per dim: the elements whose indices lie in all of them.
 
 
 def runs(spans: Spans) -> list[tuple[int, int]]:
@@ -38,7 +40,9 @@ def runs(spans: Spans) -> list[tuple[int, int]]:
     return [((base * size + start) * unit, length * unit) for base in starts]
 
 
-def overlap(source: Spec, sender: Coordinate, target: Spec, receiver: Coordinate) -> list[Block]:
+def overlap(
+    source: Spec, sender: Coordinate, target: Spec, receiver: Coordinate
+) -> list[SharedRegion]:
     """The part of the receiver's shard of `target` that lies in the sender's shard of `source`."""
     pieces = [
         _shared(source.spans(dim, sender), target.spans(dim, receiver))
@@ -47,8 +51,8 @@ def overlap(source: Spec, sender: Coordinate, target: Spec, receiver: Coordinate
     return list(itertools.product(*pieces))
 
 
-def count_elements(blocks: Sequence[Block]) -> int:
-    return sum(math.prod([piece.repeats * piece.length for piece in block]) for block in blocks)
+def count_elements(regions: Sequence[SharedRegion]) -> int:
+    return sum(math.prod([piece.repeats * piece.length for piece in region]) for region in regions)
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ import numpy as np
 from tshard.propagation.graph.completion import Annotations, complete, keeping, strategy_of
 from tshard.propagation.graph.costs import op_seconds, reshard_seconds
 from tshard.propagation.graph.graph import Graph, Node, Role
-from tshard.propagation.graph.memory import Block, blocks_of, copy_bytes, usage
+from tshard.propagation.graph.memory import Allocation, allocations_of, copy_bytes, usage
 from tshard.propagation.graph.menus import Edge, menus_of
 from tshard.propagation.graph.repeats import first_counterparts
 from tshard.propagation.graph.solver import Tables
@@ -50,21 +50,21 @@ class Space:
         self._menus = menus_of(self.nodes, self._edges, self._fixed)
         self._reshard_seconds = cache(reshard_seconds)
 
-        blocks = blocks_of(graph, optimizer_states)
+        allocations = allocations_of(graph, optimizer_states)
         terms: dict[Edge | tuple[int, int], int] = {}
         self._starts, self._stops, self._copies, self._term_of = np.array(
             [
                 (b.start, b.stop, b.copies, terms.setdefault(self._term(b), len(terms)))
-                for b in blocks
+                for b in allocations
             ]
         ).T
         self._terms = list(terms)
 
-    def _term(self, block: Block) -> Edge | tuple[int, int]:
-        result = self.variable[block.value.node], block.value.index
-        if block.reader is None:
+    def _term(self, allocation: Allocation) -> Edge | tuple[int, int]:
+        result = self.variable[allocation.value.node], allocation.value.index
+        if allocation.reader is None:
             return result
-        return Edge(*result, self.variable[block.reader[0]], block.reader[1])
+        return Edge(*result, self.variable[allocation.reader[0]], allocation.reader[1])
 
     def completed(self) -> Assignment:
         strategies = complete(self.graph, self.annotations)

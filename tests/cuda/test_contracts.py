@@ -98,13 +98,13 @@ def test_a_mask_that_moves_keeps_its_rows_aligned(mesh):
     assert forward.args[3].stride(2) % 8 == backward.args[4].stride(2) % 8 == 0
 
 
-def test_passing_prefers_the_kernel_that_torch_does():
+def test_chunked_all_gather_prefers_the_kernel_that_torch_does():
     """In a new process, since torch settles its order in its first choice."""
     code = """if True:
         import torch
         from tshard._torch import attention
         q = torch.empty(1, 4, 512, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-        ours = attention.choose_backend(attention.Block(q, q, q, None, True))
+        ours = attention.choose_backend(attention.AttentionChunk(q, q, q, None, True))
         assert ours.value == torch._fused_sdp_choice(q, q, q, is_causal=True), ours
     """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -19,7 +19,7 @@ pytestmark = [
 @pytest.mark.parametrize("back_end", ["flash", "efficient", "cudnn"])
 @pytest.mark.parametrize("heads", [1, 8])
 def test_attention_by_position_stays_on_the_fused_kernel(mesh, back_end, heads):
-    """One head is passed, and eight are traded."""
+    """One head takes the chunked all-gather, and eight take Ulysses."""
     q, k, v = (put(mesh, (1, heads, 4096, 64), 2) for _ in "qkv")
     attend = both_ways(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True))
     with sdpa_kernel(getattr(SDPBackend, f"{back_end.upper()}_ATTENTION")), LocalOps() as ops:

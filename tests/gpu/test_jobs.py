@@ -14,7 +14,7 @@ from tests.oracle import assert_same, data, place, with_gradients
 from tests.parallel.fsdp import own_batches
 from tshard import Shard
 from tshard.parallel.context import attention
-from tshard.propagation.context import Way, divisions
+from tshard.propagation.context import ContextParallelMethod, attention_strategies
 
 pytestmark = [pytest.mark.distributed(2), pytest.mark.filterwarnings("ignore")]
 
@@ -53,13 +53,20 @@ def test_a_joined_batch_when_the_compute_is_late(mesh, split):
 
 
 @pytest.mark.parametrize("back_end", ["FLASH", "EFFICIENT", "CUDNN"])
-@pytest.mark.parametrize("way", [Way.PASS, Way.TRADE])
+@pytest.mark.parametrize(
+    "method", [ContextParallelMethod.CHUNKED_ALL_GATHER, ContextParallelMethod.ULYSSES]
+)
 @pytest.mark.parametrize(("length", "mask"), [(256, "causal"), (203, "none"), (203, "padded")])
-def test_attention_by_position(mesh, monkeypatch, back_end, way, length, mask):
+def test_attention_by_position(mesh, monkeypatch, back_end, method, length, mask):
     def choose(*args):
-        return next(d for d in divisions(*args) if (d.way is Way.TRADE) == (way is Way.TRADE))
+        return next(
+            d
+            for d in attention_strategies(*args)
+            if (d.method is ContextParallelMethod.ULYSSES)
+            == (method is ContextParallelMethod.ULYSSES)
+        )
 
-    monkeypatch.setattr(attention, "divide", choose)
+    monkeypatch.setattr(attention, "choose_strategy", choose)
     options = {"is_causal": mask == "causal"}
     if mask == "padded":
         options["attn_mask"] = (torch.arange(length, device="cuda") < 70).view(1, 1, 1, -1)

@@ -58,7 +58,7 @@ def with_a_fault(technique, collective):
         ("data parallel (DDP)", "all_reduce"),
         ("fully sharded, 16 bits", "all_gather"),
         ("expert parallel (MoE)", "all_to_all"),
-        ("context parallel (ring)", "all_to_all"),
+        ("context parallel (all-gather)", "all_to_all"),
     ],
 )
 def test_a_faulty_collective_is_caught(name, collective, capsys, monkeypatch):

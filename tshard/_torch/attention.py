@@ -1,4 +1,9 @@
-"""Torch's fused attention kernels under one signature, which gives each row's log-sum-exp."""
+"""Torch's fused attention kernels under one signature, which gives each row's log-sum-exp.
+
+`scaled_dot_product_attention` hides the log-sum-exp (lse), which context parallel needs to merge
+results over chunks of keys. So this calls the private op of each back end: flash, cuDNN and
+memory-efficient, with plain matrix products (math) as the fallback.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +25,19 @@ aten = torch.ops.aten
 _ALIGNMENT, _LSE_ALIGNMENT = 16, 32  # In elements: of a mask's rows, and the efficient kernel's.
 
 
-class Block(NamedTuple):
-    """Some queries and some keys. A mask is added to the scores."""
+class AttentionChunk(NamedTuple):
+    """The operands of one kernel call: some queries, and some keys with their values."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None = None
+    query: Tensor  # [B, H, queries, D]
+    key: Tensor  # [B, H_kv, keys, D], where H_kv divides H.
+    value: Tensor  # [B, H_kv, keys, D_v]
+    mask: Tensor | None = None  # Added to the scores; broadcasts to [B, H, queries, keys].
     is_causal: bool = False
 
 
-def choose_backend(block: Block) -> SDPBackend:
-    """As torch would for training, so that the choice suits backward too."""
-    query, key, value, mask, is_causal = block
+def choose_backend(chunk: AttentionChunk) -> SDPBackend:
+    """The back end that torch would pick for training, so that the choice suits backward too."""
+    query, key, value, mask, is_causal = chunk
     if min(query.shape[2], key.shape[2]) < 2 or not query.numel():
         return SDPBackend.MATH
     if not query.is_cuda:
@@ -41,8 +46,9 @@ def choose_backend(block: Block) -> SDPBackend:
         return SDPBackend.FLASH_ATTENTION if fits else SDPBackend.MATH
     with torch.enable_grad():
         query = query.detach().requires_grad_()
-        mask = None if mask is None else _aligned(mask, block)
+        mask = None if mask is None else _aligned(mask, chunk)
         grouped = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, True)
+        # The efficient kernel gets its key/value heads repeated, so it is asked about that shape.
         key, value = (t[:, :1].expand(-1, query.shape[1], -1, -1) for t in (key, value))
         usable = {
             SDPBackend.FLASH_ATTENTION: query.shape[3] % 8 == 0
@@ -66,8 +72,9 @@ def _settle_priorities(device: torch.device) -> None:
         torch._fused_sdp_choice(sample, sample, sample)
 
 
-def _aligned(mask: Tensor, block: Block) -> Tensor:
-    return with_aligned_rows(mask).expand(*block.query.shape[:3], block.key.shape[2])
+def _aligned(mask: Tensor, chunk: AttentionChunk) -> Tensor:
+    """The mask as the CUDA kernels take it: [B, H, queries, keys], with aligned rows."""
+    return with_aligned_rows(mask).expand(*chunk.query.shape[:3], chunk.key.shape[2])
 
 
 def with_aligned_rows(mask: Tensor) -> Tensor:
@@ -92,13 +99,15 @@ def as_forward_left(backend: SDPBackend, result: Tensor, query: Tensor) -> Tenso
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 
-def _ungrouped(block: Block) -> Block:
-    sharing = block.query.shape[1] // max(block.key.shape[1], 1)
-    key, value = (t.repeat_interleave(sharing, 1) if sharing != 1 else t for t in block[1:3])
-    return block._replace(key=key, value=value)
+def _repeat_kv_heads(chunk: AttentionChunk) -> AttentionChunk:
+    """Give each query head its own key/value head, for kernels without grouped-query attention."""
+    sharing = chunk.query.shape[1] // max(chunk.key.shape[1], 1)
+    key, value = (t.repeat_interleave(sharing, 1) if sharing != 1 else t for t in chunk[1:3])
+    return chunk._replace(key=key, value=value)
 
 
-def _grouped(gradient: Tensor, like: Tensor) -> Tensor:
+def _sum_repeated_heads(gradient: Tensor, like: Tensor) -> Tensor:
+    """The backward of `_repeat_kv_heads`: from [B, H, keys, D] to `like`'s [B, H_kv, keys, D]."""
     if gradient.shape == like.shape or not gradient.numel():
         return gradient if gradient.shape == like.shape else torch.zeros_like(like)
     return torch.unflatten(gradient, 1, (like.shape[1], -1)).sum(2)
@@ -108,55 +117,69 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _scores(block: Block, scale: float) -> Tensor:
-    scores = _widened(block.query) @ _widened(block.key).mT * scale
-    if block.is_causal:
+def _scores(chunk: AttentionChunk, scale: float) -> Tensor:
+    """The scaled and masked scores, [B, H, queries, keys], in fp32 or wider."""
+    scores = _widened(chunk.query) @ _widened(chunk.key).mT * scale
+    if chunk.is_causal:
         later = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).triu(1)
         return scores.masked_fill(later, -math.inf)
-    return scores if block.mask is None else scores + block.mask
+    return scores if chunk.mask is None else scores + chunk.mask
 
 
-def forward(block: Block, scale: float) -> tuple[Tensor, Tensor]:
+def forward(chunk: AttentionChunk, scale: float) -> tuple[Tensor, Tensor]:
     """The result, and the log-sum-exp. Neither is defined for a row that sees no key."""
-    backend, rows = choose_backend(block), block.query.shape[:3]
+    backend, rows = choose_backend(chunk), chunk.query.shape[:3]
     if backend in (SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION):
-        block = _ungrouped(block)
-    tensors, is_causal = block[:3], block.is_causal
+        chunk = _repeat_kv_heads(chunk)
+    tensors, is_causal = chunk[:3], chunk.is_causal
     if backend == SDPBackend.MATH:
-        scores = _scores(block, scale)
-        result = scores.softmax(-1) @ _widened(block.value)
-        return result.to(block.query.dtype), scores.logsumexp(-1)
-    if not block.query.is_cuda:
+        scores = _scores(chunk, scale)
+        result = scores.softmax(-1) @ _widened(chunk.value)
+        return result.to(chunk.query.dtype), scores.logsumexp(-1)
+    if not chunk.query.is_cuda:
         found = aten._scaled_dot_product_flash_attention_for_cpu(
-            *tensors, 0.0, is_causal, attn_mask=block.mask, scale=scale
+            *tensors, 0.0, is_causal, attn_mask=chunk.mask, scale=scale
         )
     elif backend == SDPBackend.FLASH_ATTENTION:
         found = aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)
     else:
         is_cudnn = backend == SDPBackend.CUDNN_ATTENTION
         op = getattr(aten, f"_scaled_dot_product_{'cudnn' if is_cudnn else 'efficient'}_attention")
-        mask = None if block.mask is None else _aligned(block.mask, block)
+        mask = None if chunk.mask is None else _aligned(chunk.mask, chunk)
         found = op(*tensors, mask, True, 0.0, is_causal, scale=scale)
+    # The efficient kernel pads the lse's rows, and cuDNN gives it a last dim of 1.
     return found[0], found[1][:, :, : rows[2]].reshape(rows)
 
 
 def backward(
-    block: Block, scale: float, gradient: Tensor, result: Tensor, lse: Tensor
+    chunk: AttentionChunk, scale: float, gradient: Tensor, result: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """This block's terms of the three gradients. `result` and `lse` are those over all keys."""
-    backend, given = choose_backend(block), block
+    """This chunk's terms of the three gradients. `result` and `lse` are those over all keys."""
+    backend, given = choose_backend(chunk), chunk
     if backend in (SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION):
-        block = _ungrouped(block)
-    found = _gradients(backend, block, scale, gradient, result, lse.contiguous())
-    return found[0], _grouped(found[1], given.key), _grouped(found[2], given.value)
+        chunk = _repeat_kv_heads(chunk)
+    found = _gradients(backend, chunk, scale, gradient, result, lse.contiguous())
+    return (
+        found[0],
+        _sum_repeated_heads(found[1], given.key),
+        _sum_repeated_heads(found[2], given.value),
+    )
 
 
 def _gradients(
-    backend: SDPBackend, block: Block, scale: float, gradient: Tensor, result: Tensor, lse: Tensor
+    backend: SDPBackend,
+    chunk: AttentionChunk,
+    scale: float,
+    gradient: Tensor,
+    result: Tensor,
+    lse: Tensor,
 ) -> Any:
-    query, key, value, mask, is_causal = block
+    """dQ, dK and dV from one back end. Each wants its saved tensors in a form of its own."""
+    query, key, value, mask, is_causal = chunk
     if backend == SDPBackend.MATH:
-        weights, gradient = (_scores(block, scale) - lse.unsqueeze(-1)).exp(), _widened(gradient)
+        # With P = softmax(S): dS = P * (dP - rowsum(dO * O)). Since `lse` and `result` cover all
+        # keys, these are exactly the chunk's columns of the whole P and dS.
+        weights, gradient = (_scores(chunk, scale) - lse.unsqueeze(-1)).exp(), _widened(gradient)
         centred = gradient @ _widened(value).mT - (gradient * result).sum(-1, keepdim=True)
         scores = weights * centred * scale
         return scores @ _widened(key), scores.mT @ _widened(query), weights.mT @ gradient
@@ -164,7 +187,7 @@ def _gradients(
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, query, key, value, result, lse, 0.0, is_causal, attn_mask=mask, scale=scale
         )
-    mask = None if mask is None else _aligned(mask, block)
+    mask = None if mask is None else _aligned(mask, chunk)
     result = as_forward_left(backend, result, query)
     tensors, lengths = (gradient, query, key, value), (query.shape[2], key.shape[2])
     unused = query.new_empty((), dtype=torch.int64)  # The seeds, which only dropout reads.
@@ -181,7 +204,7 @@ def _gradients(
     lse = (
         lse if torch.version.hip else F.pad(lse, (0, -lengths[0] % _LSE_ALIGNMENT), value=math.inf)
     )
-    wanted = [True, True, True, False]
+    wanted = [True, True, True, False]  # dQ, dK and dV, but no gradient for the mask.
     return aten._scaled_dot_product_efficient_attention_backward(
         *tensors, mask, result, lse, unused, unused, 0.0, wanted, is_causal, scale=scale
     )

@@ -173,14 +173,15 @@ def _attend(operands: Sequence[Tensor], **options: Any) -> list[Tensor]:
     return [result.detach(), *torch.autograd.grad(result.float().sin().sum(), leaves)]
 
 
-def _context_parallel(mesh: DeviceMesh, ring: bool) -> Pairs:
+def _context_parallel(mesh: DeviceMesh, all_gathers: bool) -> Pairs:
     """Attention in 16 bits on tensors that are sharded by position, against fp32 on one device."""
     # The cost model picks the method. With free links it picks the one that divides the work best:
-    # Ulysses if the heads split evenly and the positions do not, and else the ring.
+    # Ulysses if the heads split evenly and the positions do not, and else the chunked
+    # all-gather.
     free = tshard.Link(latency=1e-30, bandwidth=1e30)
     tshard.set_profile(mesh, tshard.CostProfile(free, free))
     ranks, device = mesh.size(), mesh.device_type
-    heads, length = ranks + 1 if ring else ranks, 64 * ranks - 1
+    heads, length = ranks + 1 if all_gathers else ranks, 64 * ranks - 1
     values = torch.randn(3, 2, heads, length, 64, generator=torch.Generator().manual_seed(0))
     plain = list(values.to(device, _half_dtype(mesh)))
     by_position = [tshard.distribute_tensor(each, mesh, [tshard.Shard(2)]) for each in plain]
@@ -206,7 +207,8 @@ def _context_parallel(mesh: DeviceMesh, ring: bool) -> Pairs:
                 ["result", "dQ", "dK", "dV"], found, expected, strict=True
             ):
                 pairs[f"{mask} attention's {part} with the {kernel} kernel"] = _whole(ours), theirs
-    if ranks > 1 and ring != any("keys and values" in reason for reason in reasons):
+    # Only the chunked all-gather has these words in the reason for its collectives.
+    if ranks > 1 and all_gathers != any("keys and values" in reason for reason in reasons):
         raise RuntimeError(f"attention took another method than this step checks: {reasons}")
     return pairs
 
@@ -227,6 +229,10 @@ TECHNIQUES = [
     ),
     Technique("captured (CUDA graph)", _captured, needs_gpu=True),
     # These come last, because the cost profile that they set stays on the mesh.
-    Technique("context parallel (Ulysses)", partial(_context_parallel, ring=False), _16_BIT_ERROR),
-    Technique("context parallel (ring)", partial(_context_parallel, ring=True), _16_BIT_ERROR),
+    Technique(
+        "context parallel (Ulysses)", partial(_context_parallel, all_gathers=False), _16_BIT_ERROR
+    ),
+    Technique(
+        "context parallel (all-gather)", partial(_context_parallel, all_gathers=True), _16_BIT_ERROR
+    ),
 ]

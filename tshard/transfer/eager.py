@@ -28,22 +28,22 @@ class LocalMove:
         source, target = step.source, step.target
         self.dtype = target.shard_dtype
         self.shape, self.strides = target.local_shape(coordinate), target.local_strides(coordinate)
-        self.blocks = overlap(source, coordinate, target, coordinate)
+        self.regions = overlap(source, coordinate, target, coordinate)
         self.neutral = None
         for axis in target.partial_axes:
             kind = partial_on(target, axis)
             if kind is not source.placements[axis] and coordinate[axis] and self.neutral is None:
                 self.neutral = NEUTRAL.get(kind.reduce_op)
         self.narrowings = None
-        if len(self.blocks) == 1 and source.shard_dtype == target.shard_dtype:
-            pieces, held = self.blocks[0], source.local_shape(coordinate)
+        if len(self.regions) == 1 and source.shard_dtype == target.shard_dtype:
+            pieces, held = self.regions[0], source.local_shape(coordinate)
             if all(piece.repeats == 1 for piece in pieces):
                 self.narrowings = [
                     (dim, piece.source_start, piece.length)
                     for dim, piece in enumerate(pieces)
                     if piece.length != held[dim]
                 ]
-        self._copy = lru_cache(4)(partial(local_copy, self.blocks, target_strides=self.strides))
+        self._copy = lru_cache(4)(partial(local_copy, self.regions, target_strides=self.strides))
 
     def __call__(self, local: Tensor, borrow: bool = False) -> Tensor:
         if borrow and self.narrowings is not None and self.neutral is None:

@@ -74,10 +74,10 @@ class _Move:
 
     def regions(self, sender: Coordinate, receiver: Coordinate) -> tuple[Region, Region] | None:
         """Where what one rank gives another lies in the source, and in the target."""
-        blocks = overlap(self.step.source, sender, self.step.target, receiver)
-        if not blocks:
+        shared = overlap(self.step.source, sender, self.step.target, receiver)
+        if not shared:
             return None
-        dims: list[list[Piece]] = [list(dict.fromkeys(dim)) for dim in zip(*blocks, strict=True)]
+        dims: list[list[Piece]] = [list(dict.fromkeys(dim)) for dim in zip(*shared, strict=True)]
         return (
             tuple(tuple(_Runs(p.source_start, p.source_step, *p[:2]) for p in d) for d in dims),
             tuple(tuple(_Runs(p.target_start, p.target_step, *p[:2]) for p in d) for d in dims),

@@ -1,7 +1,8 @@
-"""Where each element of a transfer lies in the buffers of its collective.
+"""Where each element of a transfer lies in the flat buffers of its collective.
 
-A message holds its tensors one after another, and each tensor's blocks one after another. A block
-nests its dims as the whole source does, so a shard that goes out whole needs no packing.
+A buffer holds one message for each peer, in rank order. A message holds its tensors one after
+another, and each tensor's regions one after another. A region nests its dims as the whole source
+does, so a shard that goes out whole needs no packing.
 """
 
 from __future__ import annotations
@@ -14,22 +15,22 @@ from typing import NamedTuple
 
 from tshard.kernels.boxes import Box
 from tshard.kernels.move import Copy, Reduce, is_identity
-from tshard.propagation.regions import Block, count_elements, overlap
+from tshard.propagation.regions import SharedRegion, count_elements, overlap
 from tshard.propagation.spec import Coordinate, Shape, dense_strides, stride_order
 from tshard.propagation.steps import Collective, Step
 
-Message = list[list[Block]]  # For each tensor, the blocks that one rank gives another.
+Message = list[list[SharedRegion]]  # For each tensor, the regions that one rank gives another.
 
 
 class Side(NamedTuple):
-    """Where a block lies in one tensor. Each dim counts twice: its runs, then within a run."""
+    """Where a region lies in one tensor. Each dim counts twice: its runs, then within a run."""
 
     offset: int
     strides: Shape
 
 
-def _shape(block: Block) -> Shape:
-    return tuple(size for piece in block for size in (piece.repeats, piece.length))
+def _shape(region: SharedRegion) -> Shape:
+    return tuple(size for piece in region for size in (piece.repeats, piece.length))
 
 
 def _in_shard(places: Sequence[tuple[int, int]], strides: Shape) -> Side:
@@ -40,20 +41,22 @@ def _in_shard(places: Sequence[tuple[int, int]], strides: Shape) -> Side:
     )
 
 
-def _in_source(block: Block, strides: Shape) -> Side:
-    return _in_shard([(piece.source_start, piece.source_step) for piece in block], strides)
+def _in_source(region: SharedRegion, strides: Shape) -> Side:
+    return _in_shard([(piece.source_start, piece.source_step) for piece in region], strides)
 
 
-def _in_target(block: Block, strides: Shape) -> Side:
-    return _in_shard([(piece.target_start, piece.target_step) for piece in block], strides)
+def _in_target(region: SharedRegion, strides: Shape) -> Side:
+    return _in_shard([(piece.target_start, piece.target_step) for piece in region], strides)
 
 
-def local_copy(blocks: Sequence[Block], source_strides: Shape, target_strides: Shape) -> Copy:
+def local_copy(
+    regions: Sequence[SharedRegion], source_strides: Shape, target_strides: Shape
+) -> Copy:
     """Straight from one shard to another on the same rank."""
     return Copy(
         [
             Box(_shape(b), *_in_source(b, source_strides), *_in_target(b, target_strides))
-            for b in blocks
+            for b in regions
         ]
     )
 
@@ -74,8 +77,8 @@ def _is_regular(step: Step) -> bool:
 class Wire:
     """One rank's send and receive buffers for steps that share a collective.
 
-    Where all steps are regular, the messages are equal blocks on a grid. Then just the first peer's
-    and its neighbours' are worked out, so that thousands of peers take no longer than a few.
+    Where all steps are regular, the messages are equal regions on a grid. Then just the first
+    peer's and its neighbours' are worked out, so that thousands of peers take no longer than a few.
     """
 
     def __init__(self, steps: Sequence[Step], coordinate: Coordinate) -> None:
@@ -111,13 +114,13 @@ class Wire:
             self.receive_counts = [longest] * len(self._senders)
         self.is_padded = self.send_counts != self._unpadded_counts
 
-    def _lay_out(self, message: Message, start: int) -> list[tuple[int, Block, Side]]:
+    def _lay_out(self, message: Message, start: int) -> list[tuple[int, SharedRegion, Side]]:
         placed = []
-        for tensor, blocks in enumerate(message):
-            for block in blocks:
-                shape = _shape(block)
+        for tensor, regions in enumerate(message):
+            for region in regions:
+                shape = _shape(region)
                 placed.append(
-                    (tensor, block, Side(start, dense_strides(shape, self._orders[tensor])))
+                    (tensor, region, Side(start, dense_strides(shape, self._orders[tensor])))
                 )
                 start += math.prod(shape)
         return placed
@@ -158,8 +161,13 @@ class Wire:
         def boxes_of(place: int) -> list[Box]:
             message = self._message(self._here, self._receivers[place])
             return [
-                Box(_shape(block), *_in_source(block, source_strides[tensor]), *side, source=tensor)
-                for tensor, block, side in self._lay_out(message, starts[place])
+                Box(
+                    _shape(region),
+                    *_in_source(region, source_strides[tensor]),
+                    *side,
+                    source=tensor,
+                )
+                for tensor, region, side in self._lay_out(message, starts[place])
             ]
 
         messages = self._across(self.steps[0].axes if len(self._receivers) > 1 else (), boxes_of)
@@ -172,7 +180,7 @@ class Wire:
         return Copy(messages + zeros)
 
     def _arrivals(self, already_reduced: bool) -> list[Box]:
-        """Ranks that differ only along reduced axes send the same blocks: the parts of one box."""
+        """Ranks that differ only along reduced axes send the same regions: the parts of one box."""
         first, starts = self.steps[0], [0, *itertools.accumulate(self.receive_counts)]
         terms = self._places(() if already_reduced else first.reduced_axes)
 
@@ -181,13 +189,13 @@ class Wire:
             parts = tuple([starts[place + term] - starts[place] for term in terms])
             return [
                 Box(
-                    _shape(block),
+                    _shape(region),
                     *side,
-                    *_in_target(block, self.target_strides[tensor]),
+                    *_in_target(region, self.target_strides[tensor]),
                     target=tensor,
                     parts=parts,
                 )
-                for tensor, block, side in self._lay_out(message, starts[place])
+                for tensor, region, side in self._lay_out(message, starts[place])
             ]
 
         return self._across([a for a in first.axes if a not in first.reduced_axes], boxes_of)

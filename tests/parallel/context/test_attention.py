@@ -15,7 +15,7 @@ from tests.oracle import assert_same, data, place, with_gradients
 from tshard import Replicate, Shard, events
 from tshard.parallel.context import attention
 from tshard.propagation import Spec, Topology
-from tshard.propagation.context import Way, divide, divisions
+from tshard.propagation.context import ContextParallelMethod, attention_strategies, choose_strategy
 
 
 def random_case(mesh, seed):
@@ -44,18 +44,24 @@ def random_case(mesh, seed):
     return tensors, [[Shard(2), *others], *[[of_keys, *others]] * 2], options
 
 
-def check_random_cases(mesh, monkeypatch, way, seeds, run=lambda program: program):
-    ways = set()
+def check_random_cases(mesh, monkeypatch, method, seeds, run=lambda program: program):
+    methods = set()
 
     def choose(*args):
-        options = divisions(*args)
+        options = attention_strategies(*args)
         found = next(
-            (each for each in options if (each.way is Way.TRADE) == (way is Way.TRADE)), None
+            (
+                each
+                for each in options
+                if (each.method is ContextParallelMethod.ULYSSES)
+                == (method is ContextParallelMethod.ULYSSES)
+            ),
+            None,
         )
-        ways.add(found and found.way)
+        methods.add(found and found.method)
         return found
 
-    monkeypatch.setattr(attention, "divide", choose)
+    monkeypatch.setattr(attention, "choose_strategy", choose)
     for seed in seeds:
         tensors, layouts, options = random_case(mesh, seed)
 
@@ -68,20 +74,24 @@ def check_random_cases(mesh, monkeypatch, way, seeds, run=lambda program: progra
         # Torch's own kernels disagree on the gradient of a row that a finite mask swallows.
         count = 1 if mask is not None and (mask.double().amax(-1) < -1e300).any() else None
         assert_same(actual[:count], expected[:count], (seed, layouts))
-    assert way in ways
+    assert method in methods
 
 
 @pytest.mark.distributed(3, (2, 2))
-@pytest.mark.parametrize("way", [Way.TRADE, Way.PASS])
-def test_random_attention(mesh, monkeypatch, way):
-    check_random_cases(mesh, monkeypatch, way, range(14))
+@pytest.mark.parametrize(
+    "method", [ContextParallelMethod.ULYSSES, ContextParallelMethod.CHUNKED_ALL_GATHER]
+)
+def test_random_attention(mesh, monkeypatch, method):
+    check_random_cases(mesh, monkeypatch, method, range(14))
 
 
 @pytest.mark.slow
 @pytest.mark.distributed(2, 4, 5, (2, 2), timeout=900)
-@pytest.mark.parametrize("way", [Way.TRADE, Way.PASS])
-def test_much_random_attention(mesh, monkeypatch, way):
-    check_random_cases(mesh, monkeypatch, way, range(100, 300))
+@pytest.mark.parametrize(
+    "method", [ContextParallelMethod.ULYSSES, ContextParallelMethod.CHUNKED_ALL_GATHER]
+)
+def test_much_random_attention(mesh, monkeypatch, method):
+    check_random_cases(mesh, monkeypatch, method, range(100, 300))
 
 
 def compiled(program):
@@ -90,18 +100,23 @@ def compiled(program):
 
 
 @pytest.mark.distributed(3, timeout=900)
-@pytest.mark.parametrize("way", [Way.TRADE, Way.PASS])
+@pytest.mark.parametrize(
+    "method", [ContextParallelMethod.ULYSSES, ContextParallelMethod.CHUNKED_ALL_GATHER]
+)
 @pytest.mark.parametrize("seeds", [[0], pytest.param(range(14), marks=pytest.mark.slow)])
-def test_random_attention_compiled(mesh, monkeypatch, way, seeds):
-    check_random_cases(mesh, monkeypatch, way, seeds, compiled)
+def test_random_attention_compiled(mesh, monkeypatch, method, seeds):
+    check_random_cases(mesh, monkeypatch, method, seeds, compiled)
 
 
-@pytest.mark.parametrize(("heads", "shared", "way"), [(32, 8, Way.TRADE), (4, 1, Way.PASS)])
-def test_the_cost_model_trades_only_heads_that_divide(heads, shared, way):
+@pytest.mark.parametrize(
+    ("heads", "shared", "method"),
+    [(32, 8, ContextParallelMethod.ULYSSES), (4, 1, ContextParallelMethod.CHUNKED_ALL_GATHER)],
+)
+def test_the_cost_model_picks_ulysses_only_for_heads_that_divide(heads, shared, method):
     query, key = (
         Spec(Topology(8), (1, n, 65536, 128), [Shard(2)], torch.bfloat16) for n in (heads, shared)
     )
-    assert divide((query, key, key), True, True).way is way
+    assert choose_strategy((query, key, key), True, True).method is method
 
 
 def mistral():
