@@ -46,14 +46,32 @@ def map_leaves(function: Callable[[Any], object], tree: object, kind: Any) -> An
 
 
 def to_meta(spec: Spec) -> torch.Tensor:
+    """A whole tensor of the spec's shape, strides and dtype, without memory."""
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=_META)
 
 
 class Call:
-    """What a rule sees. Arguments are attributes, named as in the op's schema: `call.dim`.
+    """One call of an op as a rule sees it, with a `Spec` in place of each tensor.
 
-    `operands` are the specs among the arguments and `results` the specs of the whole results,
-    both flattened in order.
+    The op's arguments are attributes, named as in its schema and with their defaults: `call.dim`,
+    say.
+
+    Args:
+        op: One overload, such as `torch.ops.aten.sum.dim_IntList`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Attributes:
+        operands (tuple[Spec, ...]): The specs among the arguments, flattened in order.
+
+    Raises:
+        ValueError: If no argument is a `Spec`, or the specs lie on different meshes.
+
+    Example:
+        ```python
+        call = Call(torch.ops.aten.cumsum.default, (Spec(Topology(2), (8, 4)), 1), {})
+        call.dim, call.results[0].shape  # 1, (8, 4)
+        ```
     """
 
     def __init__(self, op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
@@ -74,6 +92,7 @@ class Call:
         raise AttributeError(f"{self.op} has no argument {name!r}: {self.schema.arguments}")
 
     def get(self, name: str, default: object = None) -> Any:
+        """An argument by name, or `default` if this overload has no such argument."""
         return self.given.get(name, self.schema.defaults.get(name, default))
 
     @cached_property
@@ -90,6 +109,7 @@ class Call:
 
     @cached_property
     def _on_meta(self) -> Any:
+        """What the op returns for whole tensors on the meta device: shapes and strides, no data."""
         args, kwargs = map_leaves(to_meta, (self.args, self.kwargs), Spec)
         if "device" in kwargs:
             kwargs |= {"device": _META, "pin_memory": None}
@@ -116,6 +136,7 @@ class Call:
 
     @cached_property
     def results(self) -> tuple[Spec, ...]:
+        """The specs of the whole results, flattened in order. They are all replicated."""
         return tuple(leaves(self.result_tree, Spec))
 
     def rule(self, outputs: Sequence[Dims], named: Mapping[str, Dims], **options: Any) -> Rule:

@@ -15,10 +15,18 @@ from tshard.propagation.placements import Shard
 
 
 class LayoutError(ValueError):
-    """Placements that do not describe a layout of the tensor."""
+    """The `ValueError` for placements that do not describe a layout of the tensor.
+
+    Example:
+        ```python
+        Spec(Topology(2), (8,), [Shard(1)])  # Raises it: a vector has no dim 1.
+        ```
+    """
 
 
 class Factor(NamedTuple):
+    """One factor of a dim: its size, and the chain of mesh axes that chunk it, in order."""
+
     size: int
     axes: tuple[int, ...] = ()
 
@@ -38,8 +46,10 @@ def factorise(size: int, cuts: dict[int, Shard], mesh_shape: Sequence[int]) -> t
     chains: dict[tuple[int, int], list[int]] = {}
     for axis, shard in cuts.items():
         chains.setdefault((shard.groups, shard.unit), []).append(axis)
+    # The usual case: only plain shards, which form one chain over the whole dim.
     if list(chains) == [(1, 1)] or size == 0:
         return (Factor(size, tuple(cuts)),)
+    # Take the chains from the outermost inwards. `covered` is the product of the factors so far.
     factors, covered = [], 1
     for (groups, unit), axes in sorted(chains.items(), key=lambda item: (item[0][0], -item[0][1])):
         if size % (groups * unit):
@@ -66,9 +76,12 @@ def _merge(factors: list[Factor], mesh_shape: Sequence[int]) -> tuple[Factor, ..
 
 
 def _can_join(outer: Factor, inner: Factor, mesh_shape: Sequence[int]) -> bool:
+    """Whether chunking two neighbouring factors as one gives each rank the same indices."""
     counts = [mesh_shape[axis] for axis in outer.axes]
     if inner.axes:  # A chain continues if each rank holds exactly one index of the outer factor.
         return bool(counts) and outer.size == math.prod(counts) and outer.axes[-1] < inner.axes[0]
+    # The inner factor is whole. At each axis of the chain, and for each length that a rank may have
+    # by then, the joined factor's chunks must end where the outer factor's do.
     lengths = {outer.size}
     for count in counts:
         blocks = {length: (length + count - 1) // count for length in lengths if length}

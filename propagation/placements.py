@@ -15,10 +15,20 @@ _interning = threading.RLock()
 
 
 class Placement:
-    """Immutable and interned: equal placements are the same object."""
+    """What one mesh axis does with a tensor: the base class of `Shard`, `Replicate` and `Partial`.
+
+    A tensor's layout has one placement for each mesh axis. Placements are immutable and interned,
+    so equal placements are the same object.
+
+    Example:
+        ```python
+        sharded_axes = [axis for axis, p in enumerate(x.placements) if p.is_shard()]
+        ```
+    """
 
     @classmethod
     def _intern(cls: type[_P], **fields: object) -> _P:
+        """The one placement with these fields, made if it is new. So `is` compares placements."""
         key = (cls, *fields.values())
         placement: _P | None = _interned.get(key)
         if placement is None:
@@ -35,17 +45,45 @@ class Placement:
         return type(self), tuple(self.__dict__.values())
 
     def is_shard(self, dim: int | None = None) -> bool:
+        """Tell whether this is a `Shard`.
+
+        Args:
+            dim: If given, the dim that it must shard. It is compared as it is, so -1 matches only
+                `Shard(-1)`.
+
+        Returns:
+            Whether it is, whatever its `groups` and `unit`.
+        """
         return isinstance(self, Shard) and dim in (None, self.dim)
 
     def is_replicate(self) -> bool:
+        """Tell whether this is `Replicate()`.
+
+        Returns:
+            Whether it is.
+        """
         return isinstance(self, Replicate)
 
     def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Tell whether this is a `Partial`.
+
+        Args:
+            reduce_op: If given, the reduction that it must have.
+
+        Returns:
+            Whether it is.
+        """
         return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
 
 
 class Replicate(Placement):
-    """Every rank on the axis holds the same values."""
+    """Every rank on the mesh axis holds the same values.
+
+    Example:
+        ```python
+        whole = x.redistribute(mesh, [Replicate()])  # An all-gather, if x was sharded.
+        ```
+    """
 
     def __new__(cls) -> Replicate:
         return cls._intern()
@@ -58,10 +96,25 @@ class Replicate(Placement):
 
 
 class Shard(Placement):
-    """The ranks on the axis hold `torch.chunk` pieces of dim `dim`.
+    """The ranks on the mesh axis each hold one `torch.chunk` piece of a dim.
 
-    With `groups`, each of that many equal parts of the dim is chunked by itself, as a fused QKV
-    weight needs. With `unit`, runs of that many indices stay together, as attention heads must.
+    It is made as `Shard(dim, groups=1, unit=1)`. If the ranks do not divide the dim, the last
+    pieces are shorter or empty.
+
+    Attributes:
+        dim: The tensor's dim. A negative one counts from the last.
+        groups: Each of this many equal parts of the dim is chunked by itself, as a fused QKV weight
+            needs.
+        unit: Runs of this many indices stay together, as attention heads must.
+
+    Raises:
+        ValueError: If `dim` is not an int, or `groups` or `unit` is not a positive int.
+
+    Example:
+        ```python
+        Shard(0)  # By rows.
+        Shard(0, groups=3, unit=64)  # Each rank gets whole heads of Q, of K and of V.
+        ```
     """
 
     dim: int
@@ -87,10 +140,24 @@ class Shard(Placement):
 
 
 class Partial(Placement):
-    """Each rank on the axis holds one term of a reduction that has not been carried out yet.
+    """Each rank on the mesh axis holds one term of a reduction that has not been carried out yet.
 
-    `Partial("norm", p=2)` combines as a p-norm. Terms keep their sign there, so that any
-    replicated value can join as one term among zeros.
+    It is made as `Partial(reduce_op="sum", p=None)`. The terms of a norm keep their sign, so that
+    any replicated value can join as one term among zeros.
+
+    Attributes:
+        reduce_op: "sum", "avg", "max", "min", "product" or "norm".
+        p: The order of a "norm", which is 2 by default. For other reductions, None.
+
+    Raises:
+        ValueError: If the reduction is unknown, or `p` is not positive and finite or is given
+            without "norm".
+
+    Example:
+        ```python
+        total = ShardedTensor.from_local(my_term, mesh, [Partial()])
+        total.full_tensor()  # An all-reduce.
+        ```
     """
 
     reduce_op: str
@@ -126,4 +193,5 @@ Layout = tuple[Placement, ...]  # One placement for each mesh axis.
 
 
 def describe(placements: Layout) -> str:
+    """A layout in short, as in `[S(0), R]`."""
     return f"[{', '.join(map(str, placements))}]"

@@ -1,4 +1,7 @@
-"""Link speeds: presets, and the file that `tshard calibrate` writes."""
+"""Link speeds: presets, and the file that `tshard calibrate` writes.
+
+This is the alpha-beta cost model: a collective takes a latency, plus its bytes over a bandwidth.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,22 @@ COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 
 @dataclass(frozen=True)
 class Link:
-    """Seconds to start a collective, and bytes per second that one rank can send.
+    """The speed of collectives between some ranks, as a latency and a bandwidth.
 
-    `latencies` has those of the kinds of collective that differ from `latency`, by name.
+    Args:
+        latency: Seconds to start a collective.
+        bandwidth: Bytes per second that one rank can send.
+        latencies: The latency of each kind of collective that has its own, by name: "all_gather",
+            "all_reduce", "all_to_all" or "reduce_scatter".
+
+    Raises:
+        ValueError: If a number is not positive and finite, or a name is unknown.
+
+    Example:
+        ```python
+        link = Link(latency=10e-6, bandwidth=100e9)
+        link.seconds(1e6)  # 20 microseconds
+        ```
     """
 
     latency: float
@@ -37,10 +53,20 @@ class Link:
                 raise ValueError(f"a link's {name} must be a positive number, not {value!r}")
 
     def seconds(self, volume: float, collective: str = "") -> float:
+        """Predict the time of one collective.
+
+        Args:
+            volume: The bytes that the busiest rank sends or receives.
+            collective: Its kind. One that is not in `latencies` takes `latency`.
+
+        Returns:
+            The latency plus `volume / bandwidth`, in seconds.
+        """
         return self.latencies.get(collective, self.latency) + volume / self.bandwidth
 
     @property
     def least_latency(self) -> float:
+        """The seconds that no collective on this link can beat."""
         return min([self.latency, *self.latencies.values()])
 
 
@@ -53,18 +79,52 @@ def slowest(links: list[Link]) -> Link:
 
 @dataclass(frozen=True)
 class CostProfile:
-    """The links between two ranks on one host, and on different hosts."""
+    """A cluster's link speeds, by which tshard chooses among strategies.
+
+    `tshard calibrate` measures one, and `set_profile` applies it to a mesh.
+
+    Args:
+        within_host: The link between ranks on one host.
+        across_hosts: The link between ranks on different hosts.
+
+    Example:
+        ```python
+        profile = CostProfile(Link(10e-6, 300e9), Link(30e-6, 25e9))
+        profile.save("cluster.json")
+        ```
+    """
 
     within_host: Link
     across_hosts: Link
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the profile as a JSON file, in the format's current version.
+
+        Args:
+            path: The file. One that exists is replaced.
+
+        Raises:
+            OSError: If the file cannot be written.
+        """
         links = {name: {k: v for k, v in link.items() if v} for name, link in asdict(self).items()}
         is_new = any("latencies" in link for link in links.values())  # Else any release reads it.
         write_document(path, FORMAT, VERSION if is_new else 1, links)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> CostProfile:
+        """Read a profile that `save` or `tshard calibrate` wrote, in this or an earlier release.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The profile.
+
+        Raises:
+            OSError: If the file cannot be read.
+            ValueError: If it is not a valid profile, or is of a later version than this tshard
+                reads.
+        """
         document = read_document(path, FORMAT, VERSION, max_bytes=1 << 16)
         names = ["within_host", "across_hosts"]
         if unknown := sorted(set(document) - set(names)):
@@ -72,10 +132,8 @@ class CostProfile:
         links = []
         for name in names:
             fields = document.get(name)
-            if not isinstance(fields, dict) or fields.keys() - {"latencies"} != {
-                "latency",
-                "bandwidth",
-            }:
+            required = {"latency", "bandwidth"}
+            if not isinstance(fields, dict) or fields.keys() - {"latencies"} != required:
                 raise ValueError(
                     f'{path}: "{name}" must hold just "latency" and "bandwidth", '
                     'and may hold "latencies"'
@@ -93,9 +151,13 @@ _NVLINK = Link(latency=10.8e-6, bandwidth=370e9)
 _NDR = Link(latency=25.5e-6, bandwidth=47e9)
 
 H100_NVLINK = CostProfile(within_host=_NVLINK, across_hosts=_NDR)
+"""The preset "h100-nvlink": NVLink within a host, and NDR InfiniBand across hosts."""
+
 INFINIBAND = CostProfile(within_host=_NDR, across_hosts=_NDR)
-# Round figures for gloo on loopback and on 10 Gb Ethernet.
+"""The preset "infiniband": NDR InfiniBand between any two ranks."""
+
 CPU = CostProfile(within_host=Link(200e-6, 1.5e9), across_hosts=Link(400e-6, 1e9))
+"""The preset "cpu": round figures for gloo on loopback, and on 10 Gb Ethernet across hosts."""
 
 PRESETS = {"h100-nvlink": H100_NVLINK, "infiniband": INFINIBAND, "cpu": CPU}
 

@@ -50,11 +50,30 @@ def family(has_member: Callable[[Op], bool]) -> Callable[[_F], _F]:
 def register_rule(
     op: Op | OpPacket | CustomOp, *, local: Callable[..., object] | None = None
 ) -> Callable[[_F], _F]:
-    """Decorate a function from a `Call` to a `Rule` to make it the rule of `op`.
+    """Give an op a sharding rule, so that it runs on shards instead of on gathered tensors.
 
-    `local(exchange, *args, **kwargs)` runs on each rank's shards in place of the op.
-    `exchange(tensor)` stacks the tensors of all ranks that share the rule's `exchanged` factors,
-    along a new first dim. Without `local` those factors stay whole.
+    It decorates a function from a `Call` to a `Rule`. That may return None for a call that has no
+    rule. The rule replaces any built-in one. Register it on every rank, and test it with
+    `tshard.testing.check_rule`.
+
+    Args:
+        op: A custom op, one overload from `torch.ops`, or a packet, which means all its overloads.
+        local: Runs on each rank's shards in place of the op, as `local(exchange, *args, **kwargs)`.
+            `exchange(tensor)` stacks the tensors of all ranks that share the rule's `exchanged`
+            factors, along a new first dim. Without `local` those factors stay whole.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Raises:
+        TypeError: If `op` is not an operator, or `local` is not callable.
+
+    Example:
+        ```python
+        @tshard.register_rule(torch.ops.mylib.row_scale.default)
+        def row_scale(call):
+            return Rule.einsum("mn,m->mn")
+        ```
     """
     overloads = overloads_of(op)
     if not (local is None or callable(local)):
@@ -75,6 +94,7 @@ def fingerprint() -> list[str]:
 
 
 def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
+    """The overloads that a user means by a custom op, a packet or an overload."""
     if isinstance(op, CustomOp):
         return [op._opoverload]
     if isinstance(op, OpPacket):
@@ -85,6 +105,7 @@ def overloads_of(op: Op | OpPacket | CustomOp) -> list[Op]:
 
 
 def find_rule(op: Op) -> RuleFunction | None:
+    """The op's rule function: the user's, else the one for its name, else its family's."""
     schema = schema_of(op)
     if op in user_rules:
         return user_rules[op].function

@@ -24,7 +24,19 @@ ADDITIVE = ("sum", "avg")
 
 
 class Linear(NamedTuple):
-    """If these operands are partial and the rest replicated, the results are partial too."""
+    """An entry of a rule's `linear`, which lets pending reductions pass through the op.
+
+    If these operands are partial and the rest replicated, the results are partial too.
+
+    Attributes:
+        operands: The indices of the tensor operands that must all be partial together.
+        reduce_ops: The reductions that pass. By default, "sum" and "avg".
+
+    Example:
+        ```python
+        Rule(["ab", "ab"], ["ab"], linear=[Linear((0, 1))])  # As for addition.
+        ```
+    """
 
     operands: tuple[int, ...]
     reduce_ops: tuple[str, ...] = ADDITIVE
@@ -47,6 +59,8 @@ class Place(NamedTuple):
 
 
 class EinsumDims(NamedTuple):
+    """The letters of a two-operand einsum, by their part in the product."""
+
     batch: str
     contracting: str
     left_only: str
@@ -54,6 +68,7 @@ class EinsumDims(NamedTuple):
 
 
 def _parse(equation: str) -> tuple[list[str], list[str]]:
+    """The letters of each operand, and of each result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if not arrow or not all(c.isalpha() or c in ",_" for c in left + right):
         raise ValueError(f"{equation!r} is not an equation such as 'mk,kn->mn'")
@@ -61,7 +76,24 @@ def _parse(equation: str) -> tuple[list[str], list[str]]:
 
 
 def classify_einsum(equation: str) -> EinsumDims:
-    """Sort the dims of a two-operand einsum by where they appear."""
+    """Sort the dims of a two-operand einsum by where they appear.
+
+    Args:
+        equation: An equation with an explicit result, such as "bmk,bkn->bmn".
+
+    Returns:
+        A named tuple of four strings of letters. `batch` are in both operands and the result,
+            `contracting` are not in the result, and `left_only` and `right_only` are in the result
+            and one operand.
+
+    Raises:
+        ValueError: If the equation is malformed, or has not two operands and one result.
+
+    Example:
+        ```python
+        classify_einsum("bmk,bkn->bmn")  # batch="b", contracting="k", left_only="m", ...
+        ```
+    """
     inputs, outputs = _parse(equation)
     if len(inputs) != 2 or len(outputs) != 1:
         raise ValueError(f"{equation!r} must have two operands and one result")
@@ -72,17 +104,42 @@ def classify_einsum(equation: str) -> EinsumDims:
 
 @dataclass(frozen=True)
 class Rule:
-    """The dims of each tensor operand and each tensor result, in order, and what else is legal."""
+    """How an op may be sharded: which dims of its operands and results are the same thing.
+
+    Each letter is a *factor*. To shard a factor is to shard it alike in every tensor that has it.
+    An operand without it is replicated, and a result without it is left partial. A dim is a letter,
+    "" if it cannot be sharded, or a sequence of letters and sizes if it is their product.
+
+    Args:
+        inputs: The dims of each tensor operand, in order.
+        outputs: The dims of each tensor result, in order.
+        sizes: The size of each factor that shares a dim with another.
+        reduction: How the ranks' results combine along a factor that they lack.
+        linear: The sets of operands whose pending reductions pass through the op.
+        addends: Operands that are added to a partial sum, and so must count once, as a bias.
+        unread: Operands that give only their shape.
+        exchanged: Factors along which the op's local form exchanges row statistics, as softmax's
+            does. Its results are then not partial.
+        independent: By a result's index, the factors that it lacks but does not depend on.
+
+    Raises:
+        ValueError: If a factor appears twice in one tensor.
+
+    Example:
+        ```python
+        Rule(["n", "mk", "kn"], ["mn"], addends=[0])  # bias + left @ right
+        ```
+    """
 
     inputs: Sequence[Dims]
     outputs: Sequence[Dims]
-    sizes: Mapping[str, int] = field(default_factory=dict)  # Of factors that share a dim.
-    reduction: Partial = SUM  # How results combine along a factor that they lack.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    reduction: Partial = SUM
     linear: Sequence[Linear] = ()
-    addends: Sequence[int] = ()  # Operands that are added to such a sum, and so count once.
-    unread: Sequence[int] = ()  # Operands that give only their shape.
-    exchanged: str = ""  # Factors along which the op itself swaps row statistics.
-    independent: Mapping[int, str] = field(default_factory=dict)  # Per result: factors it ignores.
+    addends: Sequence[int] = ()
+    unread: Sequence[int] = ()
+    exchanged: str = ""
+    independent: Mapping[int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for dims in (*self.inputs, *self.outputs):
@@ -93,9 +150,23 @@ class Rule:
     @classmethod
     @lru_cache(maxsize=256)
     def einsum(cls, equation: str, linear: bool = False, reduction: Partial = SUM) -> Rule:
-        """A rule from notation such as `mk,kn->mn`; `_` is a dim that cannot be sharded.
+        """Make a rule from an equation in einsum's notation.
 
-        `linear` says that the op is linear in all its operands together, as addition is.
+        Args:
+            equation: Such as "mk,kn->mn". A `_` is a dim that cannot be sharded.
+            linear: Whether the op is linear in all its operands together, as addition is.
+            reduction: How the ranks' results combine along a factor that they lack.
+
+        Returns:
+            The rule.
+
+        Raises:
+            ValueError: If the equation is malformed, or repeats a letter in one tensor.
+
+        Example:
+            ```python
+            Rule.einsum("ab->a", reduction=Partial("max"))  # As for `amax(1)`.
+            ```
         """
         inputs, outputs = (
             [[name.strip("_") for name in tensor] for tensor in side] for side in _parse(equation)
@@ -137,6 +208,7 @@ class Rule:
         return rule.without(lost) if lost else rule
 
     def replicate(self) -> Choice:
+        """The choice that shards nothing."""
         return Choice((REPLICATE,) * len(self.inputs), (REPLICATE,) * len(self.outputs))
 
     def shard(self, factor: str, groups: int = 1, unit: int = 1) -> Choice:
@@ -161,6 +233,8 @@ class Rule:
             shard or (REPLICATE if self._ignores(i, factor) else self.reduction)
             for i, shard in enumerate(shards[count:])
         )
+        # A bias that every rank added would count once for each rank. As a pending sum it counts
+        # once.
         sums = self.reduction in outputs
         inputs = tuple(
             shard or (SUM if sums and i in self.addends else REPLICATE)
@@ -169,9 +243,11 @@ class Rule:
         return Choice(inputs, outputs, factor)
 
     def _ignores(self, result: int, factor: str) -> bool:
+        """Whether a result that lacks the factor is whole on every rank, instead of partial."""
         return factor in self.exchanged or factor in self.independent.get(result, "")
 
     def pass_through(self, linear: Linear, partial: Partial) -> Choice:
+        """The choice that leaves a reduction pending through the op."""
         inputs = (partial if i in linear.operands else REPLICATE for i in range(len(self.inputs)))
         return Choice(tuple(inputs), (partial,) * len(self.outputs))
 

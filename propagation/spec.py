@@ -38,14 +38,28 @@ def stride_order(strides: Sequence[int]) -> Shape:
 
 
 class Spec:
-    """A tensor's whole shape, strides and dtype, and its placements on a mesh.
+    """A sharded tensor without its data: the whole's shape, strides and dtype, and its layout.
 
-    Immutable and interned, so specs compare and hash by identity. Placements are put in their
-    simplest form: a layout that equals plain `Shard(d)` reads back as `Shard(d)`.
-    `is_parameter` marks a module's parameter, or a view or cast of one. `merged_axes` shard the
-    first dim only because a view merged a later one into it, as with a batch of one sequence.
-    `sum_dtype` is the dtype in which a pending reduction travels, if that is not the tensor's own.
-    The shard has the wider of the two, its `shard_dtype`.
+    It is made as `Spec(mesh, shape, placements=None, dtype=torch.float32, strides=None)`, and is
+    replicated and contiguous by default. Specs are immutable and interned, so they compare and hash
+    by identity. Placements are put in their simplest form: a layout that equals plain `Shard(d)`
+    reads back as `Shard(d)`.
+
+    Attributes:
+        mesh: The mesh.
+        shape: The shape of the whole tensor.
+        placements: One for each mesh axis.
+        dtype: The tensor's dtype.
+        strides: The strides of the whole tensor, in elements.
+
+    Raises:
+        LayoutError: If the placements do not fit the mesh, the shape or the dtype.
+
+    Example:
+        ```python
+        spec = Spec(Topology(2), (5, 4), [Shard(0)])
+        spec.local_shape((0,)), spec.local_shape((1,))  # (3, 4), (2, 4)
+        ```
     """
 
     mesh: Topology
@@ -53,9 +67,13 @@ class Spec:
     placements: tuple[Placement, ...]
     dtype: torch.dtype
     strides: Shape
-    is_parameter: bool
+    is_parameter: bool  # A module's parameter, or a view or cast of one.
+    # Axes that shard the first dim only because a view merged a later one into it, as with a batch
+    # of one sequence.
     merged_axes: tuple[int, ...]
+    # The dtype in which a pending reduction travels, if that is not the tensor's own.
     sum_dtype: torch.dtype | None
+    # The rest is derived from the fields above. A shard has the wider of `dtype` and `sum_dtype`.
     shard_dtype: torch.dtype
     ndim: int
     numel: int
@@ -95,6 +113,17 @@ class Spec:
         return self
 
     def with_placements(self, placements: Sequence[Placement]) -> Spec:
+        """Describe the same tensor in another layout.
+
+        Args:
+            placements: One for each mesh axis.
+
+        Returns:
+            A spec that differs from this one only in its layout.
+
+        Raises:
+            LayoutError: If the placements do not fit the tensor.
+        """
         placements = tuple(placements)
         if placements == self.placements:
             return self
@@ -102,6 +131,7 @@ class Spec:
         return _build(self.mesh, self.shape, placements, *same, (), self.sum_dtype)
 
     def replace(self, **changes: Any) -> Spec:
+        """A copy with changes. `merged_axes` and `sum_dtype` stay only where they still hold."""
         names = ("mesh", "shape", "placements", "dtype", "strides", "is_parameter")
         if not changes.keys() & {"mesh", "shape", "placements"}:
             changes.setdefault("merged_axes", self.merged_axes)
@@ -110,7 +140,14 @@ class Spec:
         return Spec(**{name: getattr(self, name) for name in names} | changes)
 
     def replicated(self, axes: Sequence[int] | None = None) -> Spec:
-        """The same tensor, replicated along `axes` (by default, along all)."""
+        """Describe the same tensor, replicated along some mesh axes.
+
+        Args:
+            axes: The axes' indices. By default, all.
+
+        Returns:
+            A spec with `Replicate()` on those axes, and this one's placements on the others.
+        """
         return self.with_placements(
             [REPLICATE if axes is None or a in axes else p for a, p in enumerate(self.placements)]
         )
@@ -125,6 +162,7 @@ class Spec:
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole tensor, in bytes."""
         return self.numel * self.dtype.itemsize
 
     @property
@@ -136,6 +174,14 @@ class Spec:
         return _spans(self.factors[dim], self.mesh.shape, coordinate)
 
     def local_shape(self, coordinate: Coordinate) -> Shape:
+        """Work out the shape of one rank's shard.
+
+        Args:
+            coordinate: The rank's index along each mesh axis.
+
+        Returns:
+            The shape, which has a 0 if the rank holds nothing.
+        """
         if self.is_even:
             return self.largest_shard
         shape = list(self.shape)
@@ -189,6 +235,7 @@ def _build(
     merged_axes: tuple[int, ...],
     sum_dtype: torch.dtype | None,
 ) -> Spec:
+    """Check and simplify the placements, derive the other fields, and intern the spec."""
     cuts, partial_axes = _sort_placements(mesh, shape, placements, dtype)
     factors = list(map(_uncut, shape))
     simplest, largest = list(placements), list(shape)
@@ -239,6 +286,7 @@ def packed(spec: Spec) -> Spec:
 
 
 def is_dense(spec: Spec) -> bool:
+    """Whether the elements fill their memory without gaps or overlaps, in any order of dims."""
     pairs = zip(spec.shape, spec.strides, packed(spec).strides, strict=True)
     return all(size <= 1 or own == dense for size, own, dense in pairs)
 

@@ -14,18 +14,29 @@ from tshard.propagation.spec import Spec
 
 @dataclass(frozen=True)
 class Strategy:
-    """Bring the operands to `input_specs`, run the op on the shards, and get `output_specs`."""
+    """One way to run an op: the layouts that its operands need, and those that its results get.
+
+    Attributes:
+        input_specs: The layout that each operand is brought to before the op runs on the shards.
+        output_specs: The layout of each result.
+        costs: For each operand, the seconds that it takes from each of its producer's alternatives.
+        cost: Seconds in all from the cheapest of those, with the op's own exchange of statistics.
+
+    Example:
+        ```python
+        best = op_strategy(torch.ops.aten.mm.default, left, right).best
+        print(best.input_specs, best.output_specs, best.cost)
+        ```
+    """
 
     input_specs: tuple[Spec, ...]
     output_specs: tuple[Spec, ...]
-    # For each operand, the seconds that it takes from each of its producer's alternatives.
     costs: tuple[tuple[float, ...], ...] = ()
-    # Seconds in all from the cheapest of those, with the op's own exchange of statistics.
     cost: float = 0.0
-    exchange_axes: tuple[int, ...] = ()
-    exchange_cost: float = 0.0
+    exchange_axes: tuple[int, ...] = ()  # Along these, the op gathers row statistics.
+    exchange_cost: float = 0.0  # That gather's part of `cost`.
     choices: tuple[Choice, ...] = ()  # Per mesh axis.
-    part: Part | None = None
+    part: Part | None = None  # The rule that it came from, and the tensors that this covers.
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -36,7 +47,16 @@ class Strategy:
 
 
 class StrategyType(ABC):
-    """The alternatives for one value of a program: a tensor, or a list of them."""
+    """The base class of `OpStrategy` and `TupleStrategy`, which `op_strategy` returns.
+
+    It holds the alternatives for one value of a program: a tensor, or a list of them.
+
+    Example:
+        ```python
+        for strategy in op_strategy(torch.ops.aten.split.Tensor, spec, 2).cheapest():
+            print(strategy)
+        ```
+    """
 
     @abstractmethod
     def cheapest(self) -> list[Strategy]:
@@ -47,7 +67,22 @@ class StrategyType(ABC):
 
 
 class OpStrategy(StrategyType):
-    """The alternatives for one op."""
+    """The alternative strategies for one op.
+
+    It can stand for the op's first result in a later call of `op_strategy`.
+
+    Args:
+        alternatives: The strategies, which it keeps as a tuple of that name.
+
+    Raises:
+        ValueError: If there are none.
+
+    Example:
+        ```python
+        product = op_strategy(torch.ops.aten.mm.default, left, right)
+        print(op_strategy(torch.ops.aten.relu.default, product).best)
+        ```
+    """
 
     def __init__(self, alternatives: Sequence[Strategy]) -> None:
         self.alternatives = tuple(alternatives)
@@ -81,7 +116,16 @@ class OpStrategy(StrategyType):
 
 
 class TupleStrategy(StrategyType):
-    """One child per element, for a list that an op takes or returns."""
+    """The strategies for a list of tensors that an op takes or returns, one child for each.
+
+    Args:
+        children: Each element's alternatives, which it keeps as a tuple of that name.
+
+    Example:
+        ```python
+        first, second = op_strategy(torch.ops.aten._foreach_neg.default, [a, b]).children
+        ```
+    """
 
     def __init__(self, children: Sequence[OpStrategy]) -> None:
         self.children = tuple(children)

@@ -11,11 +11,25 @@ from tshard.propagation.profiles import H100_NVLINK, CostProfile, Link, slowest
 
 
 class Topology:
-    """A mesh shape with one link per axis. Two topologies are related only if they are the same.
+    """A mesh without ranks: a shape, and the speed of each axis.
 
-    `hosts` names the host of each rank in row-major order, or gives the number of ranks per host;
-    by default all share one. An axis takes the profile's slower link if it ever leaves a host.
-    `links` sets the axes' links directly.
+    It needs no process group. Specs can meet in an op only if they have the same `Topology` object.
+
+    Args:
+        shape: The number of ranks, or the size of each axis.
+        profile: The cluster's links. An axis takes `across_hosts` if it ever leaves a host.
+        hosts: The number of ranks per host, or the host of each rank in row-major order. By default
+            all ranks share one.
+        links: Each axis's link, in place of what `profile` and `hosts` would give.
+
+    Raises:
+        ValueError: If a size is not positive, there are over 2**20 ranks, or `hosts` or `links`
+            does not fit the shape.
+
+    Example:
+        ```python
+        mesh = Topology((4, 8), H100_NVLINK, hosts=8)  # Only the first axis crosses hosts.
+        ```
     """
 
     device_type = "cuda"
@@ -55,6 +69,7 @@ class Topology:
 
     @cached_property
     def links(self) -> tuple[Link, ...]:
+        """The link of each mesh axis."""
         if self._links is not None:
             return tuple(self._links)
         profile, hosts = self.survey()
@@ -66,6 +81,7 @@ class Topology:
         )
 
     def _leaves_host(self, axis: int, hosts: Sequence[Hashable]) -> bool:
+        """Whether any two neighbours along the axis are on different hosts."""
         step = math.prod(self.shape[axis + 1 :])
         return any(
             hosts[rank] != hosts[rank - step]

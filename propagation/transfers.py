@@ -1,4 +1,9 @@
-"""The cheapest sequence of steps between two layouts, and which steps can share a collective."""
+"""Planning a redistribution: the cheapest steps between two layouts, and which share a collective.
+
+One step can change any set of mesh axes with one collective (see `steps`). Several steps can be
+cheaper: shrinking a tensor along a fast axis first leaves less for a slow one to carry. So this is
+a shortest-path search, through layouts in which some axes already have their target's placement.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +22,31 @@ _EXHAUSTIVE_AXES = 3  # Up to this many changing axes, every order and grouping 
 
 
 class TransferPlan(NamedTuple):
+    """The steps that take a tensor from one layout to another, as `plan_transfer` returns them.
+
+    Attributes:
+        steps: The steps in order. Each has a `source`, a `target`, and at most one `collective`.
+        cost: The predicted seconds of all of them.
+
+    Example:
+        ```python
+        plan = plan_transfer(spec, spec.replicated())
+        print(plan, plan.cost, plan.bytes_sent((0,)))
+        ```
+    """
+
     steps: tuple[Step, ...]
     cost: float  # Seconds.
 
     def bytes_sent(self, coordinate: Coordinate) -> int:
-        """Exactly what the rank at `coordinate` sends to others."""
+        """Count exactly what one rank sends to others.
+
+        Args:
+            coordinate: The rank's index along each mesh axis.
+
+        Returns:
+            The bytes, with any padding. An all-reduce counts as a ring.
+        """
         return sum(bytes_sent([step], coordinate) for step in self.steps)
 
     def __str__(self) -> str:
@@ -44,6 +69,7 @@ class Batch(NamedTuple):
 
 
 def is_reachable(source: Spec, target: Spec) -> bool:
+    """Whether one transfer can lead from `source` to `target`."""
     is_alike = source.mesh is target.mesh and source.shape == target.shape
     return is_alike and not (target.partial_axes and detour(source, target))
 
@@ -55,12 +81,46 @@ def detour(source: Spec, target: Spec) -> Spec | None:
 
 
 def transfer_cost(source: Spec, target: Spec) -> float:
-    """Seconds for the plan that would run; infinite for Shard -> Partial and unrelated meshes."""
+    """Predict the time that it takes to move a tensor from one layout to another.
+
+    Args:
+        source: The tensor as it lies.
+        target: The same tensor as it should lie.
+
+    Returns:
+        The seconds of `plan_transfer`'s plan. They are infinite if there is none, as from `Shard`
+            to `Partial`, or between different meshes or shapes.
+
+    Example:
+        ```python
+        spec = Spec(Topology(8), (4096, 4096), [Partial()])
+        transfer_cost(spec, spec.with_placements([Shard(0)]))  # One reduce-scatter.
+        ```
+    """
     return plan_transfer(source, target).cost if is_reachable(source, target) else math.inf
 
 
 @lru_cache(maxsize=4096)
 def plan_transfer(source: Spec, target: Spec) -> TransferPlan:
+    """Find the cheapest steps that move a tensor from one layout to another.
+
+    Args:
+        source: The tensor as it lies.
+        target: The same tensor as it should lie.
+
+    Returns:
+        The plan, which has no steps if nothing changes.
+
+    Raises:
+        LayoutError: If the specs differ in mesh or shape, or an axis goes from `Shard` to
+            `Partial`.
+
+    Example:
+        ```python
+        spec = Spec(Topology(8), (4096, 4096), [Shard(0)])
+        print(plan_transfer(spec, spec.with_placements([Shard(1)])))  # One all-to-all.
+        ```
+    """
     if not is_reachable(source, target):
         raise LayoutError(
             f"no transfer leads from {source} to {target}: they need the same mesh and shape, "
@@ -107,6 +167,8 @@ def _improve(best: TransferPlan, order: Sequence[int], may_merge: bool) -> Trans
     """A cheaper plan if there is one through layouts in which a prefix of `order` is finished."""
     source, target = best.steps[0].source, best.steps[-1].target
     stays_sharded = source.shard_axes and target.shard_axes
+    # `reached` has the cheapest plan to each stop so far. A hop may skip stops, which merges their
+    # axes into one collective.
     stop, reached = source, {source: TransferPlan((), 0.0)}
     for done in range(1, len(order) + 1):
         placements = list(target.placements)
@@ -118,6 +180,7 @@ def _improve(best: TransferPlan, order: Sequence[int], may_merge: bool) -> Trans
             continue
         if source.sum_dtype and source.dtype is target.dtype and stop is not target:
             stop = stop.replace(sum_dtype=source.sum_dtype)
+        # A tensor that starts and ends sharded must never be whole on one rank in between.
         if stays_sharded and stop is not target and stop.largest_shard == stop.shape:
             continue
         cheapest, route = best.cost, None
@@ -167,6 +230,7 @@ def plan_batches(moves: Sequence[tuple[Spec, Spec]]) -> list[Batch]:
 
 
 def _kind(member: int, step: Step) -> object:
+    """A key that is equal for steps that can share a collective. Local steps share none."""
     if not step.axes:
         return member
     terms = [step.source.placements[axis] for axis in step.reduced_axes]

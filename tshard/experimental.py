@@ -20,7 +20,16 @@ __all__ = ["implicit_replication", "local_map"]
 
 @contextmanager
 def implicit_replication() -> Iterator[None]:
-    """Changes nothing: a plain tensor always counts as replicated."""
+    """A context that changes nothing, for programs written for DTensor.
+
+    In tshard a plain tensor that meets a sharded one always counts as replicated.
+
+    Example:
+        ```python
+        with implicit_replication():
+            y = sharded + torch.ones(4)
+        ```
+    """
     yield
 
 
@@ -33,10 +42,33 @@ def local_map(
     *,
     redistribute_inputs: bool = False,
 ) -> Callable[..., Any]:
-    """Make a function of shards, such as your own kernel, into one of sharded tensors.
+    """Turn a function of shards, such as your own kernel, into a function of sharded tensors.
 
-    `in_placements` and `in_grad_placements` have a layout for each positional argument, and None
-    for what is no tensor. `out_placements` is the result's layout, or a tuple of one for each.
+    Sharded positional arguments reach `func` as this rank's plain shards, and the tensors that it
+    returns are joined again. Keyword arguments pass unchanged. If no positional argument is
+    sharded, the results stay plain.
+
+    Args:
+        func: The function. Without it, `local_map` returns a decorator.
+        out_placements: The result's layout as a list, or a tuple with a layout for each result.
+        in_placements: The layout of each positional argument once nests are flattened, and None for
+            what is no tensor. By default, any layout is accepted.
+        in_grad_placements: The layout in which `func`'s backward leaves each argument's gradient.
+        device_mesh: The results' mesh. By default, that of the first sharded argument.
+        redistribute_inputs: Whether to move an argument that is not in its `in_placements`.
+
+    Returns:
+        The wrapped function.
+
+    Raises:
+        ValueError: From the wrapped function, if the layouts are too few or too many, or if an
+            argument lies otherwise and may not be moved.
+
+    Example:
+        ```python
+        by_rows = local_map(my_kernel, out_placements=[Shard(0)], in_placements=([Shard(0)],))
+        y = by_rows(x)
+        ```
     """
     if func is None:
         settings = out_placements, in_placements, in_grad_placements, device_mesh
@@ -74,17 +106,20 @@ def local_map(
 def _one_each(
     given: Sequence[Placements] | None, items: list[object], name: str
 ) -> list[Placements]:
+    """A layout, or None, for each item. `name` is the argument to blame for a wrong count."""
     if given is not None and len(given) != len(items):
         raise ValueError(f"local_map: {name} has {len(given)} layouts for {len(items)} values")
     return [None] * len(items) if given is None else list(given)
 
 
 def _laid_out(tensor: ShardedTensor, wanted: Placements, may_move: bool) -> ShardedTensor:
+    """The tensor in the wanted layout. Unless it `may_move`, it must already lie so."""
     if not may_move:
         spec = spec_of(tensor)
         layout = as_placements(wanted, spec.mesh)
         layout = make_spec("local_map", spec.mesh, spec.shape, layout, spec.dtype).placements
         for own, asked in zip(spec.placements, layout, strict=True):
+            # A pending reduction may have been carried out since the user last saw it.
             was_settled = own is REPLICATE and asked.is_partial()
             if own is not asked and not was_settled:
                 raise ValueError(

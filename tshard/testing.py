@@ -43,11 +43,10 @@ def check_rule(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> list[Strategy]:
-    """Run every strategy of the rule of `op`, and compare with `op(*args, **kwargs)`.
+    """Check an op's sharding rule, by running every strategy against the op on whole tensors.
 
-    Each factor is sharded plainly, in groups and in units, and each pending reduction that the
-    rule lets through arrives as unequal terms. Returns the strategies that ran, and raises an
-    AssertionError that names the first wrong one. The arguments are left as they are.
+    Each factor is sharded plainly, in groups and in units, and each pending reduction that the rule
+    lets through arrives as unequal terms. The arguments are left as they are.
 
     Args:
         op: A custom op, or one from `torch.ops`.
@@ -58,6 +57,19 @@ def check_rule(
             even, uneven and empty shards, and then 2x2.
         rtol: The relative tolerance. The default suits each result's dtype.
         atol: The absolute tolerance. The default is about `rtol` times a result's largest value.
+
+    Returns:
+        The strategies that ran.
+
+    Raises:
+        AssertionError: If a strategy gives a wrong result. It names the first such strategy.
+        TypeError: If `op` has several overloads, or `args` is not a sequence with plain tensors.
+        ValueError: If the op has no rule for this call.
+
+    Example:
+        ```python
+        check_rule(torch.ops.aten.mm.default, (torch.randn(5, 3), torch.randn(3, 4)))
+        ```
     """
     overloads = overloads_of(op)
     if len(overloads) != 1:
@@ -102,6 +114,8 @@ class _Turn(Site):
 
 
 class _Sample:
+    """One call of an op on whole tensors, against which the strategies are checked."""
+
     def __init__(
         self, op: Op, args: Any, kwargs: Any, rtol: float | None, atol: float | None
     ) -> None:
@@ -152,6 +166,7 @@ class _Sample:
         return [*results, *(tensors[i] for i in call.written)]
 
     def check(self, mesh: Topology) -> list[Strategy]:
+        """Try every strategy on one mesh, and raise at the first that is wrong."""
         call, parts = self.plan(mesh)
         copies = [t.clone() if i in call.written else t for i, t in enumerate(self.wholes)]
         expected = self.run(call, self.op, copies)
@@ -171,6 +186,7 @@ class _Sample:
     def try_out(
         self, call: Call, chosen: Sequence[Strategy], expected: Sequence[Tensor | None]
     ) -> str | None:
+        """Run one strategy for each part of the call on all ranks. Say what is wrong, if any is."""
         mesh: Any = call.mesh
         selection = assemble(call, TupleStrategy([OpStrategy([s]) for s in chosen]))
         layouts, wholes = list(call.operands), list(self.wholes)
@@ -195,6 +211,8 @@ class _Sample:
         everyone = mesh.peers((0,) * mesh.ndim, mesh.axes)
         outcomes: dict[Coordinate, _Outcome] = {}
         if not isinstance(mesh, Mesh):
+            # Ranks take turns. One that needs another's statistics gives up, and runs again from
+            # the start in the next round, by when those are on the board.
             board: dict[tuple[int, Coordinate], Tensor] = {}
             while waiting := [here for here in everyone if here not in outcomes]:
                 progress = len(board) + len(outcomes)
@@ -230,6 +248,7 @@ class _Sample:
     def compare(
         self, call: Call, whole: Tensor, spec: Spec, shards: dict[Coordinate, Tensor]
     ) -> str | None:
+        """Say how all ranks' shards of a result differ from their parts of `whole`, if they do."""
         if whole.shape != spec.shape and not spec.is_replicated:
             return f"has shape {list(whole.shape)}, but the op's fake kernel gives {spec}"
         regions = {here: region_of(whole, spec, here) for here in shards}
@@ -276,6 +295,7 @@ def _factor_sizes(call: Call, part: Part) -> dict[str, int]:
 
 
 def _strategies(call: Call, part: Part) -> Iterator[Strategy]:
+    """Each distinct strategy of a rule: replicated, partial, and each factor cut in three ways."""
     rule = part.rule
     choices: list[Choice] = [rule.replicate(), *partial_choices(rule, _PARTIALS)]
     for name, size in _factor_sizes(call, part).items():

@@ -30,7 +30,19 @@ _PROGRESS = 0.999  # A round that leaves more of the time than this calls for no
 
 
 class MemoryBudgetError(ValueError):
-    """No plan fits the budget. `least` is the smallest budget for which one was found."""
+    """No plan fits the memory budget that `make_plan` was given.
+
+    Attributes:
+        least: The smallest budget for which a plan was found, in bytes for each rank.
+
+    Example:
+        ```python
+        try:
+            plan = tshard.make_plan(model, mesh, inputs, memory_budget=budget)
+        except tshard.MemoryBudgetError as error:
+            print(f"It needs {error.least:,} bytes.")
+        ```
+    """
 
     def __init__(self, message: str, least: int) -> None:
         super().__init__(message)

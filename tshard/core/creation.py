@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +31,31 @@ def distribute_tensor(
     *,
     src_data_rank: int | None = 0,
 ) -> ShardedTensor:
-    """Shard a whole tensor, into new memory. The result is a leaf.
+    """Shard a whole tensor over a mesh, into new memory.
 
-    The values are those of the rank with index `src_data_rank` on every mesh axis. With None,
-    each rank keeps a part of its own tensor, and nothing is sent.
+    Every rank of the mesh must make this call, with a tensor of the same shape and dtype.
+
+    Args:
+        tensor: A dense leaf tensor. A `ShardedTensor` is redistributed instead.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+        src_data_rank: The values are those of the rank with this index on every mesh axis. With
+            None, each rank keeps a part of its own tensor, and nothing is sent.
+
+    Returns:
+        A leaf that requires a gradient if `tensor` does.
+
+    Raises:
+        TypeError: If `tensor` is not a dense tensor, or is one of torch's DTensors.
+        RuntimeError: If `tensor` is not a leaf, since no gradient would reach its inputs.
+        ValueError: If the placements do not fit, or `src_data_rank` is not on the mesh.
+        RanksDisagree: If the ranks differ in shape, dtype, placements or source rank.
+
+    Example:
+        ```python
+        weight = tshard.distribute_tensor(torch.randn(8, 4), mesh, [Shard(0)])
+        weight.to_local().shape  # [4, 4] on each of two ranks
+        ```
     """
     mesh = mesh_of(device_mesh)
     layout = as_placements(placements, mesh)
@@ -76,6 +97,7 @@ def distribute_tensor(
 def _distribute_subclass(
     tensor: Tensor, mesh: Mesh, layout: Layout, source: int | None
 ) -> ShardedTensor:
+    """Shard a tensor subclass that wraps plain tensors, such as a quantised weight."""
     kind = type(tensor).__name__
     if hasattr(tensor, "placements"):
         raise TypeError(f"distribute_tensor cannot take a {kind}; convert with from_dtensor")
@@ -86,7 +108,7 @@ def _distribute_subclass(
 
 
 def _scatter(whole: Tensor, spec: Spec, mesh: Mesh, source: int) -> Tensor:
-    """Deal the shards out along the sharding axes, then copy them along the others."""
+    """Send the source's tensor: scatter along the sharding axes, broadcast along the others."""
     here, dealing = mesh.coordinate, spec.shard_axes
     assert here is not None
     copying = tuple(axis for axis in mesh.axes if axis not in dealing)
@@ -126,11 +148,29 @@ def shard_batch(
     *,
     run_check: bool = True,
 ) -> Any:
-    """Join each rank's own batch into one that is sharded by sample along a mesh axis, or several.
+    """Join each rank's own batch into one that is sharded by sample.
 
-    `batch` is a tensor, or a list, tuple or dict of them. Ranks on other axes pass the same batch.
-    One small collective compares the ranks' shapes, and allows for a short last batch. Without
-    `run_check` nothing is sent, and the shapes must be equal.
+    Ranks that differ only along other mesh axes must pass the same batch. No sample moves.
+
+    Args:
+        batch: A tensor, or a nest of lists, tuples and dicts of them. Samples lie along dim 0.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        axis: The data parallel mesh axis, by index or by name, or several.
+        run_check: Whether to compare the ranks' shapes first, which allows for a short last batch.
+            Without it nothing is sent, and the shapes must be equal.
+
+    Returns:
+        The same nest with a `ShardedTensor` for each tensor. A mapping becomes a plain dict.
+
+    Raises:
+        ValueError: If the mesh has no such axis.
+        RanksDisagree: If the ranks' samples differ in shape or dtype.
+
+    Example:
+        ```python
+        for batch in loader:  # Each rank loads its own samples.
+            loss = model(**tshard.shard_batch(batch, mesh, "dp")).loss
+        ```
     """
     mesh = mesh_of(device_mesh)
     axes = mesh.axes_named("shard_batch", axis)
@@ -171,6 +211,7 @@ def _make(
     device_mesh: DeviceMesh | None,
     placements: Sequence[object] | None,
 ) -> ShardedTensor:
+    """The body of every factory: allocate this rank's shard, and let `fill` set the values."""
     if layout != torch.strided:
         raise ValueError(f"{name}: only torch.strided tensors can be sharded, not {layout}")
     mesh = mesh_of(device_mesh)
@@ -184,39 +225,182 @@ def _make(
     return wrap(moved(tensor._value, target)).requires_grad_(requires_grad)
 
 
-class _Factory(Protocol):
-    def __call__(
-        self,
-        *size: int | Sequence[int],
-        dtype: torch.dtype | None = None,
-        layout: torch.layout = torch.strided,
-        requires_grad: bool = False,
-        device_mesh: DeviceMesh | None = None,
-        placements: Sequence[object] | None = None,
-    ) -> ShardedTensor: ...
+def _leave_unset(tensor: Tensor) -> None:
+    pass
 
 
-def _factory(name: str, fill: Callable[[Tensor], object]) -> _Factory:
-    def factory(
-        *size: int | Sequence[int],
-        dtype: torch.dtype | None = None,
-        layout: torch.layout = torch.strided,
-        requires_grad: bool = False,
-        device_mesh: DeviceMesh | None = None,
-        placements: Sequence[object] | None = None,
-    ) -> ShardedTensor:
-        return _make(name, size, fill, dtype, layout, requires_grad, device_mesh, placements)
-
-    factory.__name__ = factory.__qualname__ = name
-    factory.__doc__ = f"`torch.{name}`, sharded. The values do not depend on the placements."
-    return factory
+def _fill_with_ones(tensor: Tensor) -> None:
+    tensor.fill_(1)
 
 
-empty = _factory("empty", lambda tensor: None)
-zeros = _factory("zeros", Tensor.zero_)
-ones = _factory("ones", lambda tensor: tensor.fill_(1))
-rand = _factory("rand", Tensor.uniform_)
-randn = _factory("randn", Tensor.normal_)
+def empty(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[object] | None = None,
+) -> ShardedTensor:
+    """Make a sharded tensor without setting its values, as `torch.empty` does.
+
+    Args:
+        *size: The shape of the whole tensor, as separate ints or as one sequence.
+        dtype: The tensor's dtype. By default, torch's default dtype.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.empty(8, 4, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
+    return _make("empty", size, _leave_unset, dtype, layout, requires_grad, device_mesh, placements)
+
+
+def zeros(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[object] | None = None,
+) -> ShardedTensor:
+    """Make a sharded tensor of zeros, as `torch.zeros` does.
+
+    Args:
+        *size: The shape of the whole tensor, as separate ints or as one sequence.
+        dtype: The tensor's dtype. By default, torch's default dtype.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.zeros(8, 4, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
+    return _make("zeros", size, Tensor.zero_, dtype, layout, requires_grad, device_mesh, placements)
+
+
+def ones(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[object] | None = None,
+) -> ShardedTensor:
+    """Make a sharded tensor of ones, as `torch.ones` does.
+
+    Args:
+        *size: The shape of the whole tensor, as separate ints or as one sequence.
+        dtype: The tensor's dtype. By default, torch's default dtype.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.ones(8, 4, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
+    return _make(
+        "ones", size, _fill_with_ones, dtype, layout, requires_grad, device_mesh, placements
+    )
+
+
+def rand(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[object] | None = None,
+) -> ShardedTensor:
+    """Make a sharded tensor of uniform random numbers from 0 to 1, as `torch.rand` does.
+
+    With the same seed on every rank, the values do not depend on the placements.
+
+    Args:
+        *size: The shape of the whole tensor, as separate ints or as one sequence.
+        dtype: The tensor's dtype. By default, torch's default dtype.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.rand(8, 4, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
+    return _make(
+        "rand", size, Tensor.uniform_, dtype, layout, requires_grad, device_mesh, placements
+    )
+
+
+def randn(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[object] | None = None,
+) -> ShardedTensor:
+    """Make a sharded tensor of standard normal random numbers, as `torch.randn` does.
+
+    With the same seed on every rank, the values do not depend on the placements.
+
+    Args:
+        *size: The shape of the whole tensor, as separate ints or as one sequence.
+        dtype: The tensor's dtype. By default, torch's default dtype.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.randn(8, 4, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
+    return _make(
+        "randn", size, Tensor.normal_, dtype, layout, requires_grad, device_mesh, placements
+    )
 
 
 def full(
@@ -229,7 +413,28 @@ def full(
     device_mesh: DeviceMesh | None = None,
     placements: Sequence[object] | None = None,
 ) -> ShardedTensor:
-    """`torch.full`, sharded."""
+    """Make a sharded tensor that is filled with one value, as `torch.full` does.
+
+    Args:
+        size: The shape of the whole tensor.
+        fill_value: The value of every element.
+        dtype: The tensor's dtype. By default, the one that torch infers from `fill_value`.
+        layout: Only `torch.strided` is supported.
+        requires_grad: Whether autograd records ops on the tensor.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        placements: One for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A leaf tensor, of which this rank holds only its own shard.
+
+    Raises:
+        ValueError: If the placements do not fit the mesh or the tensor, or `layout` is not strided.
+
+    Example:
+        ```python
+        x = tshard.full((8, 4), 0.5, device_mesh=mesh, placements=[Shard(0)])
+        ```
+    """
     dtype = torch.full((), fill_value, dtype=dtype, device="meta").dtype
 
     def fill(tensor: Tensor) -> None:

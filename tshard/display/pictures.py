@@ -20,7 +20,7 @@ from tshard.propagation.placements import Partial, describe
 from tshard.propagation.spec import Coordinate, Spec
 from tshard.propagation.topology import Topology
 
-MOST_ROWS, MOST_COLUMNS = 16, 8
+MOST_ROWS, MOST_COLUMNS = 16, 8  # Of a picture's grid. Further ones are shown as "...".
 
 
 def draw(
@@ -28,9 +28,27 @@ def draw(
     mesh_shape: int | Sequence[int] | None = None,
     placements: Sequence[object] | None = None,
 ) -> Picture:
-    """Picture a sharded tensor, or a shape as it would lie on a mesh. Nothing is communicated.
+    """Draw which rank holds which part of a tensor.
 
-    `print` it, call its `show()` for colours, or make it the last value of a notebook cell.
+    Nothing is communicated, and a bare shape needs no process group.
+
+    Args:
+        tensor: A `ShardedTensor`, or the shape of a whole tensor.
+        mesh_shape: With a shape, the size of each mesh axis.
+        placements: With a shape, one for each mesh axis. By default, all are `Replicate()`.
+
+    Returns:
+        A picture. `print` it, call its `show()` for colours, or make it the last value of a
+            notebook cell.
+
+    Raises:
+        TypeError: If it gets neither a `ShardedTensor` alone, nor a shape with a mesh shape.
+        ValueError: If the placements do not fit the shapes.
+
+    Example:
+        ```python
+        print(tshard.draw((5, 4), (2, 2), [Shard(0), Shard(1)]))
+        ```
     """
     if isinstance(tensor, ShardedTensor) and mesh_shape is None and placements is None:
         return picture_of(spec_of(tensor))
@@ -66,6 +84,7 @@ class Picture:
             importlib.import_module("rich").print(self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one self-contained page."""
         pages.save(path, "tshard layout", self.html)
 
     def __repr__(self) -> str:
@@ -116,6 +135,7 @@ class _Run(NamedTuple):
 
 
 def picture_of(spec: Spec) -> Picture:
+    """The grid for a spec, with a cell for each block that has one set of holders."""
     mesh = spec.mesh
     title = f"{list(spec.shape)} as {describe(spec.placements)}"
     title += f" on {' x '.join(map(str, mesh.shape))} ranks"
@@ -156,11 +176,13 @@ def _lines(spec: Spec, dims: list[int], most: int) -> list[_Run | None]:
 
 
 def _runs(spec: Spec, dim: int) -> Iterator[_Run]:
+    """Cut a dim into its runs of consecutive indices that have one holder, in order."""
     axes, sizes = spec.axes_of(dim), [factor.size for factor in spec.factors[dim]]
     held = {at: spec.spans(dim, at) for at in spec.mesh.peers((0,) * spec.mesh.ndim, axes)}
     steps = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
     start = 0
     while start < spec.shape[dim]:
+        # The index `start` as one index into each of the dim's factors.
         digits = [start // step % size for step, size in zip(steps, sizes, strict=True)]
         at, spans = next(
             (at, spans)
@@ -193,6 +215,7 @@ def _holders(spec: Spec, holder: dict[int, int], ranks: dict[Coordinate, int]) -
 
 
 def _listed(ranks: list[int]) -> str:
+    """Ranks as short text: "0,1,2", or "0,2,...,14" for more than four."""
     if len(ranks) <= 4:
         return ",".join(map(str, ranks))
     is_regular = len({b - a for a, b in itertools.pairwise(ranks)}) == 1

@@ -24,7 +24,26 @@ _COMMON_REDUCTIONS = ("sum", "avg", "max", "min", "product")
 
 
 def to_dtensor(tensor: ShardedTensor) -> DTensor:
-    """The same values as a torch DTensor. `groups` and `unit` become plain `Shard`."""
+    """Convert a `ShardedTensor` to one of torch's DTensors with the same values.
+
+    Gradients flow through it. If DTensor has the same layout, the two share memory. Otherwise all
+    ranks must call this, since the data moves: `groups` and `unit` become a plain `Shard`, and a
+    pending norm is carried out.
+
+    Args:
+        tensor: The tensor.
+
+    Returns:
+        A `torch.distributed.tensor.DTensor` on the same mesh.
+
+    Raises:
+        TypeError: If `tensor` is not a `ShardedTensor`.
+
+    Example:
+        ```python
+        theirs = tshard.to_dtensor(tshard.ones(8, 4, device_mesh=mesh, placements=[Shard(0)]))
+        ```
+    """
     if not isinstance(tensor, ShardedTensor):
         raise TypeError(f"to_dtensor takes a ShardedTensor, not a {type(tensor).__name__}")
     result: DTensor = _ToDTensor.apply(tensor)
@@ -32,7 +51,25 @@ def to_dtensor(tensor: ShardedTensor) -> DTensor:
 
 
 def from_dtensor(tensor: DTensor) -> ShardedTensor:
-    """The same values as a ShardedTensor. A placement that tshard lacks becomes `Replicate`."""
+    """Convert one of torch's DTensors to a `ShardedTensor` with the same values.
+
+    Gradients flow through it. If tshard has the same layout, the two share memory. Otherwise all
+    ranks must call this, since a placement that tshard lacks becomes `Replicate()`.
+
+    Args:
+        tensor: A `torch.distributed.tensor.DTensor`.
+
+    Returns:
+        A `ShardedTensor` on the same mesh.
+
+    Raises:
+        TypeError: If `tensor` is not one of torch's DTensors.
+
+    Example:
+        ```python
+        state = {name: tshard.from_dtensor(p) for name, p in fsdp_model.named_parameters()}
+        ```
+    """
     from torch.distributed.tensor import DTensor
 
     if not isinstance(tensor, DTensor):
@@ -88,6 +125,7 @@ class _FromDTensor(Function):
 
 
 def _their_layout(spec: Spec) -> list[Any]:
+    """The DTensor placements that come closest to a spec's."""
     from torch.distributed import tensor as theirs
 
     def plain(placement: Placement) -> Any:
@@ -99,6 +137,7 @@ def _their_layout(spec: Spec) -> list[Any]:
 
     layout = [plain(placement) for placement in spec.placements]
     for dim in range(spec.ndim):
+        # Two axes on one dim may be FSDP2's strided shard. Keep that if it converts back exactly.
         if len(axes := spec.axes_of(dim)) == 2:
             nested = list(layout)
             nested[axes[0]] = c10d.strided_shard(dim, spec.mesh.shape[axes[1]])
@@ -109,7 +148,11 @@ def _their_layout(spec: Spec) -> list[Any]:
 
 
 def _our_layout(placements: list[Any], mesh: Topology, shape: Shape) -> list[Placement] | None:
-    """Besides the plain placements, this knows FSDP2's: shards of tensor-parallel shards."""
+    """DTensor's placements as tshard's, or None if one has no equal here.
+
+    Besides the plain placements, this knows FSDP2's strided shard: shards of tensor parallel
+    shards.
+    """
     from torch.distributed import tensor as theirs
 
     plain = (theirs.Shard, theirs.Replicate, theirs.Partial)

@@ -1,4 +1,8 @@
-"""`make_plan` and `complete_plan`."""
+"""The two public ways to plan a model: search (`make_plan`) and completion (`complete_plan`).
+
+Both capture one training step as a graph and choose a strategy for each of its ops. On a live mesh
+the first rank does the work, and sends the plan to the others.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.placements import Layout
 from tshard.propagation.topology import Topology
 
-RANKS_PER_HOST = 8
+RANKS_PER_HOST = 8  # What a bare mesh shape stands for: hosts of eight GPUs.
 
 MeshLike = DeviceMesh | Topology | int | Sequence[int]
 Inputs = tuple[Any, ...] | Mapping[str, Any]
@@ -43,18 +47,40 @@ def make_plan(
     param_dtype: torch.dtype | None = None,
     offload: bool = False,
 ) -> Plan:
-    """The fastest way to train `model` on inputs like these within `memory_budget` bytes a rank.
+    """Search for the fastest way to shard a model's training step that fits in memory.
 
-    `mesh` is a DeviceMesh, on which every rank must call this, or just a shape, which stands for
-    hosts of eight H100s. The model and the inputs may be on meta, and are left as they are.
+    The model and the inputs may be on the meta device, and are left as they are. A long search logs
+    its progress to the "tshard" logger, at INFO.
 
-    `fixed` maps glob patterns of parameter names to placements that the plan must keep; patterns
-    such as `input:pixels` and `output:logits` fix those tensors. An input that is a ShardedTensor
-    keeps its layout. The optimizer holds `optimizer_states` tensors like each parameter, as Adam
-    holds two. After `time_limit` seconds of search, the best plan so far is returned.
+    Args:
+        model: The model.
+        mesh: A DeviceMesh, on which every rank must call this; a `Topology`; or just a shape, which
+            stands for hosts of eight H100s.
+        inputs: Example inputs, as a tuple of arguments or a dict of keyword arguments. An input
+            that is a `ShardedTensor` keeps its layout.
+        fixed: Placements that the plan must keep, by glob patterns of parameter names. Patterns
+            such as `input:pixels` and `output:logits` fix those tensors.
+        memory_budget: The most bytes that one rank may hold. By default there is no limit.
+        optimizer_states: How many tensors like each parameter the optimizer holds. Adam holds two.
+        time_limit: Seconds of search, after which the best plan so far is returned.
+        param_dtype: The one that `shard_module` will get. With it, the model's own parameters count
+            as master weights.
+        offload: Whether `shard_module` will keep weights and optimizer state on the host.
 
-    `param_dtype` and `offload` are those that `shard_module` will get. With the first, the model's
-    own parameters count as master weights.
+    Returns:
+        The plan, which is the same on every rank.
+
+    Raises:
+        MemoryBudgetError: If no plan fits the budget.
+        ImportError: If scipy is not installed.
+        TypeError: If `mesh`, `inputs`, `fixed` or `param_dtype` is of the wrong kind.
+        ValueError: If a number is out of range, or an entry of `fixed` does not fit the model.
+
+    Example:
+        ```python
+        plan = tshard.make_plan(model, mesh, (tokens,), memory_budget=60 * 2**30)
+        tshard.shard_module(model, mesh, plan)
+        ```
     """
     require_scipy()
     if not (isinstance(time_limit, (int, float)) and time_limit > 0):
@@ -79,9 +105,32 @@ def complete_plan(
     *,
     optimizer_states: int = 2,
 ) -> Plan:
-    """The plan in which every other tensor follows the `fixed` ones. It searches nothing.
+    """Infer a whole model's plan from the placements of a few tensors, without any search.
 
-    The arguments are those of `make_plan`. Tensors that no annotation reaches are replicated.
+    Each shard spreads through the ops' rules to the tensors that it can reach. Tensors that none
+    reaches are replicated.
+
+    Args:
+        model: The model. It may be on the meta device, and is left as it is.
+        mesh: A DeviceMesh, on which every rank must call this; a `Topology`; or just a shape.
+        inputs: Example inputs, as a tuple of arguments or a dict of keyword arguments.
+        fixed: Placements by glob patterns of parameter names, or by patterns such as `input:pixels`
+            and `output:logits`.
+        optimizer_states: How many tensors like each parameter the optimizer holds, for the
+            prediction of memory.
+
+    Returns:
+        The plan, which is the same on every rank.
+
+    Raises:
+        TypeError: If `mesh`, `inputs` or `fixed` is of the wrong kind.
+        ValueError: If an entry of `fixed` does not fit the model.
+
+    Example:
+        ```python
+        plan = tshard.complete_plan(mlp, 4, (x,), {"0.weight": [Shard(0)]})
+        plan["2.weight"]  # (Shard(dim=1),): row parallel follows column parallel.
+        ```
     """
     return _plan(model, mesh, inputs, fixed, None, optimizer_states, None)
 
@@ -97,6 +146,7 @@ def _plan(
     param_dtype: torch.dtype | None = None,
     offload: bool = False,
 ) -> Plan:
+    """Capture the model and solve it: by search, or by completion if there is no time limit."""
     if not isinstance(inputs, (tuple, Mapping)):
         raise TypeError(
             f"inputs is a tuple of arguments or a dict of keyword arguments, not a "

@@ -87,19 +87,22 @@ class PlanRecord(Mapping[str, Layout]):
 
     @property
     def step_time(self) -> float | None:
-        """Seconds for forward and backward."""
+        """The predicted seconds for forward and backward, if nothing overlaps."""
         return self.solution.step_time if self.solution else None
 
     @property
     def peak_memory(self) -> int | None:
+        """The predicted most bytes that the first rank holds during a step."""
         return self.solution.peak_memory if self.solution else None
 
     @property
     def collectives(self) -> tuple[Traffic, ...] | None:
+        """The collectives of one step."""
         return self.solution.collectives if self.solution else None
 
     @property
     def bytes_sent(self) -> int | None:
+        """What the first rank sends to others in one step."""
         return sum(each.bytes_sent for each in self.solution.collectives) if self.solution else None
 
     @property

@@ -32,16 +32,36 @@ def dry_run(
     rank: int = 0,
     timeout: float = 600.0,
 ) -> Report:
-    """Call `fn(mesh)` as one rank, with "meta" as the default device, and report on it.
+    """Play one rank of a job of any size without data, and report its traffic and memory.
 
-    The report is that of `explain`, with `peak_bytes`. As in `simulate`, `fn` runs in another
-    process. It cannot read values that depend on weights.
+    `fn` runs in another process, as in `simulate`, with "meta" as the default device. It cannot
+    read values that depend on weights. If it raises, the same exception is raised here.
 
     Args:
-        ranks_per_host: Consecutive ranks share a host.
+        fn: The job, which is called as `fn(mesh)`.
+        mesh_shape: The number of ranks, or the size of each mesh axis.
+        mesh_dim_names: One name for each axis. Two or more axes default to "x", "y", "z".
+        ranks_per_host: How many consecutive ranks share a host.
         profile: A `CostProfile`, a preset's name or a file. By default `TSHARD_PROFILE`, or else
             "h100-nvlink".
         rank: The rank to play. The first one has the largest shards.
+        timeout: Seconds until the process is killed and its stack reported.
+
+    Returns:
+        A report like that of `explain`, with `peak_bytes` too.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If the mesh, the rank, the profile or another option is not valid.
+
+    Example:
+        ```python
+        def step(mesh):
+            model = tshard.shard_module(nn.Linear(4096, 4096), mesh, {}, fully_shard=0)
+            model(torch.randn(8, 4096)).sum().backward()
+
+        print(tshard.dry_run(step, 512).peak_bytes)
+        ```
     """
     shape, names = check_job("dry_run", fn, mesh_shape, mesh_dim_names, timeout)
     Topology(shape)  # Refuses a size that would take all memory.
@@ -67,6 +87,7 @@ def _play(
     profile: CostProfile,
     ranks_per_host: int,
 ) -> Report:
+    """Run the job as one rank of a fake process group, whose collectives send nothing."""
     c10d.init_fake_group(rank, math.prod(shape))
     try:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)

@@ -29,10 +29,21 @@ _FALLBACKS = {
 
 @contextmanager
 def explain() -> Iterator[Report]:
-    """Record this rank's collectives, fallbacks and repeated work inside the block.
+    """Record this rank's collectives, fallbacks and repeated work inside a `with` block.
 
     It communicates nothing itself, so one rank may use it alone. To trace the collectives of a
     backward pass to their forward lines, run the forward pass inside the block too.
+
+    Yields:
+        A report that fills as the block runs. Print it for a table of causes, or read its
+            `collectives`, `fallbacks`, `repeats`, `nbytes` and `cost`.
+
+    Example:
+        ```python
+        with tshard.explain() as report:
+            model(x).sum().backward()
+        print(report)
+        ```
     """
     report = Report()
     described: dict[tuple[int, bool], tuple[events.Cause, Record]] = {}  # Keeps each cause's id.
@@ -62,6 +73,7 @@ def explain() -> Iterator[Report]:
         report.fallbacks.append(_located(entry))
 
     def on_repeat(call: Call, axes: tuple[int, ...]) -> None:
+        """Note an op that the ranks along `axes` all compute alike, and the time that wastes."""
         mesh, reason = call.mesh, "the op is not divided there, so these ranks all compute the same"
         cut = {axis for spec in call.operands for axis in spec.shard_axes} - {*axes}
         own = count_flops(call) / mesh.count(tuple(cut))
@@ -84,11 +96,13 @@ def explain() -> Iterator[Report]:
 
 
 def _named(mesh: Topology, axes: tuple[int, ...]) -> tuple[int | str, ...]:
+    """The axes by name, if the mesh has names."""
     names = getattr(mesh, "names", ())
     return tuple(names[axis] if names else axis for axis in axes)
 
 
 def _located(entry: Record) -> Record:
+    """The entry with the user's line and module that are running now."""
     is_backward = autograd.backward_pass_id() >= 0
     return replace(entry, is_backward=is_backward, **origins.current()._asdict())
 
@@ -98,6 +112,7 @@ def _operands(call: Call) -> tuple[str, ...]:
 
 
 def _describe_cause(cause: events.Cause, reduces: bool) -> Record:
+    """The part of an entry that says why a collective ran: the op, the reason, an alternative."""
     if isinstance(cause, str):
         return Record("", None, cause)
     call, selection = cause.call, cause.selection

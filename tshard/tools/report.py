@@ -114,7 +114,16 @@ def _some(items: Sequence[object]) -> str:
 
 @dataclass(repr=False)
 class Report:
-    """The collectives, fallbacks and repeated work of one rank, each in the order that they ran."""
+    """The collectives, fallbacks and repeated work of one rank, each in the order that they ran.
+
+    `explain` and `dry_run` make reports. Print one for a table with the dearest cause first.
+
+    Attributes:
+        collectives: An entry for each collective.
+        fallbacks: An entry for each op that had no rule, and so was decomposed or gathered.
+        peak_bytes: The most bytes of tensors that the rank held. Only a dry run sets it.
+        repeats: An entry for each op that several ranks computed alike.
+    """
 
     collectives: list[Record] = field(default_factory=list)
     fallbacks: list[Record] = field(default_factory=list)
@@ -160,8 +169,10 @@ class Report:
         )
 
     def _groups(self) -> list[_Group]:
+        """The entries by cause, dearest first."""
         alike: dict[Record, list[Record]] = {}
         for entry in (*self.collectives, *self.fallbacks, *self.repeats):
+            # Layers count as one: "layers.3.mlp" becomes "layers.*.mlp".
             pattern = entry.module and re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.module)
             alike.setdefault(replace(entry, module=pattern), []).append(entry)
         groups = [

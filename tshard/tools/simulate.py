@@ -24,19 +24,35 @@ def simulate(
     device_type: str | None = None,
     share_gpu: bool = False,
 ) -> list[T]:
-    """Call `fn(mesh)` in one local process per rank, and return the results in rank order.
+    """Run every rank of a job on this machine, each in a process of its own.
 
     `fn`, what it refers to and its results travel by value. Every rank starts from
     `torch.manual_seed(0)`, and what it prints appears here. If a rank raises, the same exception is
     raised here, with that rank's traceback as its cause.
 
     Args:
-        fn: Any callable, including a lambda, a closure or a function from a notebook.
+        fn: The job, which is called as `fn(mesh)`. It may be a lambda, a closure or a function from
+            a notebook.
         mesh_shape: The number of ranks, or the size of each mesh dim.
         mesh_dim_names: One name per mesh dim. Two or more dims default to "x", "y", "z".
         timeout: Seconds until unfinished ranks are killed and their stacks reported.
         device_type: "cpu" (gloo) or "cuda" (NCCL). By default CUDA if every rank gets a GPU.
         share_gpu: Let several ranks use one GPU. This has not been tried on a GPU.
+
+    Returns:
+        What `fn` returned on each rank, in rank order.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If the mesh or an option is not valid, or there are too few GPUs for "cuda".
+
+    Example:
+        ```python
+        def rows_held(mesh):
+            return len(tshard.zeros(5, device_mesh=mesh, placements=[Shard(0)]).to_local())
+
+        tshard.simulate(rows_held, 2)  # [3, 2]
+        ```
     """
     shape, names = check_job("simulate", fn, mesh_shape, mesh_dim_names, timeout)
     return run_on_mesh(

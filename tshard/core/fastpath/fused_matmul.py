@@ -1,4 +1,9 @@
-"""A matrix product that ends in a given layout."""
+"""A matrix product that ends in a given layout, fused with its reduce-scatter where that pays.
+
+In tensor parallel with sequence parallel, a row-parallel layer multiplies [B, S, K/n] by [K/n, N]
+and reduce-scatters the [B, S, N] terms to [B, S/n, N]. The collective needs each rank's piece to be
+contiguous, which usually takes a copy (a pack). The fused kernel writes the product in that order.
+"""
 
 from __future__ import annotations
 
@@ -25,10 +30,29 @@ from tshard.transfer.exchange import Exchange
 def matmul(
     a: Tensor, b: Tensor, placements: Sequence[object] | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    """`a @ b + bias`, redistributed to `placements`.
+    """Compute `a @ b + bias`, and redistribute it to `placements`.
 
-    A row-parallel product that is reduce-scattered is written straight into the send buffer,
-    where timing shows that this beats cuBLAS and a pack.
+    A row-parallel product that is reduce-scattered is written straight into the send buffer, where
+    timing shows that this beats cuBLAS and a pack.
+
+    Args:
+        a: The left operand.
+        b: The right operand.
+        placements: The result's layout. By default, the one that `a @ b + bias` gives.
+        bias: What to add to the product, if anything.
+
+    Returns:
+        The result, which is sharded if any operand is.
+
+    Raises:
+        TypeError: If there are `placements`, but no operand is a `ShardedTensor`.
+        ValueError: If the placements do not fit the result.
+
+    Example:
+        ```python
+        # x is [B, S, K] as Shard(2), and w is [K, N] as Shard(0).
+        y = tshard.matmul(x, w, [Shard(1)])  # [B, S, N], sharded by position
+        ```
     """
     sharded = [t for t in (a, b, bias) if isinstance(t, ShardedTensor)]
     if placements is not None and not sharded:
@@ -55,6 +79,7 @@ def _fused_exchange(
         return None
     if torch.is_autocast_enabled(mesh.device_type) or not _is_plain_bias(bias, right):
         return None
+    # Neither operand may have to move, and exactly one axis must shard the contracted dim.
     layout = [found for axis in mesh.axes if (found := _product_placement(left, right, axis))]
     if len(layout) < mesh.ndim or layout.count(SUM) != 1:
         return None
@@ -62,8 +87,10 @@ def _fused_exchange(
     source = Spec(mesh, shape, layout, left.dtype)
     target = make_spec("matmul", mesh, shape, as_placements(placements, mesh), left.dtype)
     cut = target.placements[axis]
+    # That axis must end as a plain shard, of a dim that no other axis shards.
     if not isinstance(cut, Shard) or cut is not Shard(cut.dim) or source.axes_of(cut.dim):
         return None
+    # No other axis may change.
     if target.replicated([axis]) is not source.replicated([axis]) or not source.numel:
         return None
     (_, stage), *rest = transfer_of((source, target)).stages
@@ -77,6 +104,7 @@ def _fused_exchange(
 
 
 def _is_plain_bias(bias: Tensor | None, right: Spec) -> bool:
+    """Whether the kernel can add the bias: there is none, or it is [N] in the weight's dtype."""
     if bias is None:
         return True
     elsewhere = isinstance(bias, ShardedTensor) and spec_of(bias).mesh is not right.mesh
@@ -93,6 +121,8 @@ def _product_placement(left: Spec, right: Spec, axis: int) -> Placement | None:
 
 
 class _ScatteredProduct(Function):
+    """The fused product and reduce-scatter. Backward is an all-gather and two plain products."""
+
     @staticmethod
     def forward(ctx: Context, a: Any, b: Any, bias: Any, exchange: Exchange) -> Tensor:
         ctx.save_for_backward(a, b)

@@ -1,4 +1,14 @@
-"""DTensor's way to parallelise: each style shards one module, and converts what crosses its edge.
+"""Tensor parallel (Megatron style) and sequence parallel, with DTensor's API.
+
+Each style shards one module over n ranks, and converts the tensors that cross its edge. For
+activations [B, S, D], with the default layouts:
+
+    ColwiseParallel    [B, S, D] -> [B, S, F/n]    backward all-reduces the input's gradient
+    RowwiseParallel    [B, S, F/n] -> [B, S, D]    forward all-reduces the result
+    SequenceParallel   [B, S/n, D] -> [B, S/n, D]  backward all-reduces the parameters' gradients
+
+With sequence parallel, the layouts at the edges are `Shard(1)`, and each all-reduce of activations
+becomes an all-gather and a reduce-scatter.
 
 Between two such modules a plain tensor may be one rank's shard, so no input is compared.
 """
@@ -35,9 +45,33 @@ def distribute_module(
     input_fn: Callable[..., object] | None = None,
     output_fn: Callable[..., object] | None = None,
 ) -> _M:
-    """Let `partition_fn(name, submodule, mesh)` shard what it likes, and replicate the rest.
+    """Shard a module in place by your own function, and replicate what that leaves plain.
 
-    `input_fn(module, inputs, mesh)` and `output_fn(module, outputs, mesh)` run around each call.
+    Args:
+        module: The module.
+        device_mesh: The mesh. By default, that of the enclosing `with mesh:`.
+        partition_fn: Called as `partition_fn(name, submodule, mesh)` for the module and each
+            submodule. It replaces the parameters that it wants sharded.
+        input_fn: Called as `input_fn(module, inputs, mesh)` before each call, as a forward pre-hook
+            is. It may return new inputs.
+        output_fn: Called as `output_fn(module, outputs, mesh)` after each call, as a forward hook
+            is. It may return new outputs.
+
+    Returns:
+        The same module, in which every parameter and buffer is a `ShardedTensor`.
+
+    Raises:
+        ValueError: If `input_fn` or `output_fn` does not take three arguments.
+
+    Example:
+        ```python
+        def by_rows(name, layer, mesh):
+            if isinstance(layer, nn.Linear):
+                weight = tshard.distribute_tensor(layer.weight, mesh, [Shard(0)])
+                layer.weight = nn.Parameter(weight)
+
+        tshard.distribute_module(model, mesh, by_rows)
+        ```
     """
     mesh = mesh_of(device_mesh)
     for function in filter(None, (input_fn, output_fn)):
@@ -63,7 +97,11 @@ def distribute_module(
 
 
 class _Edge(NamedTuple):
-    """A plain tensor is a shard in the layout `given`. It goes on in `wanted`, perhaps plain."""
+    """How one tensor is converted as it enters or leaves a module.
+
+    A plain tensor is taken to be this rank's shard in the layout `given`. It is redistributed to
+    `wanted`, and with `is_local` goes on as a plain shard again.
+    """
 
     given: Placement | None
     wanted: Placement | None
@@ -87,6 +125,7 @@ class _Edge(NamedTuple):
 
 
 def _edges(given: Layouts, wanted: Layouts, is_local: bool) -> list[_Edge]:
+    """Pair each given layout with its wanted one."""
     sides = [side if isinstance(side, Sequence) else [side] for side in (given, wanted)]
     if len(sides[0]) != len(sides[1]) or (given is not None and wanted is None):
         raise ValueError(f"give one desired layout for each of {given}, not {wanted}")
@@ -100,18 +139,34 @@ def _convert_all(mesh: DeviceMesh, edges: Sequence[_Edge], items: Sequence[objec
 
 
 def _first_input(mesh: DeviceMesh, edge: _Edge, module: nn.Module, args: Any) -> object:
+    """A forward pre-hook that converts the first positional argument."""
     return edge.convert(mesh, args[0]), *args[1:]
 
 
 def _outputs(
     mesh: DeviceMesh, edges: Sequence[_Edge], module: nn.Module, args: object, output: object
 ) -> object:
+    """A forward hook that converts the result, or each item of a tuple of results."""
     items = _convert_all(mesh, edges, output if isinstance(output, tuple) else [output])
     return items[0] if len(items) == 1 else tuple(items)
 
 
 class ParallelStyle(ABC):
-    """What `parallelize_module` applies to a module. A subclass defines `_apply`."""
+    """The base class of the styles that `parallelize_module` applies to modules.
+
+    A subclass defines `_apply(module, device_mesh)`, which changes the module in place and returns
+    it.
+
+    Attributes:
+        src_data_rank: The rank whose parameter values are used. `parallelize_module` sets it.
+
+    Example:
+        ```python
+        class Replicated(ParallelStyle):
+            def _apply(self, module, device_mesh):
+                return tshard.distribute_module(module, device_mesh)
+        ```
+    """
 
     src_data_rank: int | None = 0
 
@@ -125,6 +180,7 @@ class ParallelStyle(ABC):
         placements: Mapping[str, Placement],
         edges: tuple[_Edge, _Edge],
     ) -> nn.Module:
+        """Place the parameters, replicating those not named, and hook the input and the output."""
         layouts = {
             name: (placements.get(name, REPLICATE),) for name, _ in module.named_parameters()
         }
@@ -135,6 +191,8 @@ class ParallelStyle(ABC):
 
 
 class _MatrixStyle(ParallelStyle):
+    """What the column-parallel and row-parallel styles share."""
+
     def __init__(
         self,
         *,
@@ -145,6 +203,7 @@ class _MatrixStyle(ParallelStyle):
         self._input, self._output, self._is_local = input_layouts, output_layouts, use_local_output
 
     def _is_table(self, module: nn.Module) -> bool:
+        """Whether the module is an `Embedding`, whose weight is a `Linear`'s transposed."""
         if not isinstance(module, (nn.Linear, nn.Embedding)):
             raise NotImplementedError(
                 f"{type(self).__name__} takes a Linear or an Embedding, not a "
@@ -154,7 +213,21 @@ class _MatrixStyle(ParallelStyle):
 
 
 class ColwiseParallel(_MatrixStyle):
-    """Splits a layer's outputs. By default it takes a whole input and gives the rank's columns."""
+    """Column parallel: shard a `Linear` or an `Embedding` by its output features.
+
+    Args:
+        input_layouts: How a plain input lies. By default, `Replicate()`.
+        output_layouts: The output's layout. By default, `Shard(-1)`.
+        use_local_output: Whether to return this rank's shard as a plain tensor.
+
+    Raises:
+        NotImplementedError: When it is applied to any other kind of module.
+
+    Example:
+        ```python
+        parallelize_module(mlp, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        ```
+    """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         placements = {"weight": Shard(1 if self._is_table(module) else 0), "bias": Shard(0)}
@@ -164,7 +237,25 @@ class ColwiseParallel(_MatrixStyle):
 
 
 class RowwiseParallel(_MatrixStyle):
-    """Splits a layer's inputs. By default it takes the rank's columns and gives the whole sum."""
+    """Row parallel: shard a `Linear` by its input features, or an `Embedding` by its vocabulary.
+
+    Each rank computes a term of the output, and the terms are summed into `output_layouts`.
+
+    Args:
+        input_layouts: How a plain input lies. By default, `Shard(-1)`. For an `Embedding` whose
+            indices are the same on all ranks, pass `Replicate()`.
+        output_layouts: The output's layout. By default, `Replicate()`, which takes an all-reduce. A
+            `Shard` takes a reduce-scatter.
+        use_local_output: Whether to return this rank's shard as a plain tensor.
+
+    Raises:
+        NotImplementedError: When it is applied to any other kind of module.
+
+    Example:
+        ```python
+        parallelize_module(mlp.down, mesh, RowwiseParallel(output_layouts=Shard(1)))
+        ```
+    """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         is_table, width = self._is_table(module), vars(module).get("in_features")
@@ -176,7 +267,19 @@ class RowwiseParallel(_MatrixStyle):
 
 
 class SequenceParallel(ParallelStyle):
-    """Replicates a module, such as a norm, and runs it on each rank's positions."""
+    """Sequence parallel: replicate a module, such as a norm, and run it on each rank's positions.
+
+    A plain input is taken to be this rank's positions already.
+
+    Args:
+        sequence_dim: The dim of the input that holds the positions.
+        use_local_output: Whether to return this rank's shard as a plain tensor.
+
+    Example:
+        ```python
+        parallelize_module(layer, mesh, {"norm": SequenceParallel()})
+        ```
+    """
 
     def __init__(self, *, sequence_dim: int = 1, use_local_output: bool = False) -> None:
         self._split, self._is_local = Shard(sequence_dim), use_local_output
@@ -188,7 +291,26 @@ class SequenceParallel(ParallelStyle):
 
 
 class PrepareModuleInput(ParallelStyle):
-    """Says how a module's plain inputs lie, and brings them to the desired layouts."""
+    """Redistribute a module's inputs before each call, without sharding its parameters.
+
+    Args:
+        input_layouts: How each positional input lies if it is plain. None passes an input on as it
+            is.
+        desired_input_layouts: The layout to bring each of them to.
+        input_kwarg_layouts: How keyword inputs lie if they are plain, by name.
+        desired_input_kwarg_layouts: The layouts to bring those to, by name.
+        use_local_output: Whether the module gets the converted inputs as plain shards.
+
+    Raises:
+        ValueError: If there is not one desired layout for each input layout, or, in a call, not one
+            layout for each positional input.
+
+    Example:
+        ```python
+        gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+        parallelize_module(layer, mesh, {"attention": gather})
+        ```
+    """
 
     def __init__(
         self,
@@ -217,7 +339,23 @@ class PrepareModuleInput(ParallelStyle):
 
 
 class PrepareModuleOutput(ParallelStyle):
-    """The same for its outputs."""
+    """Redistribute a module's outputs after each call, without sharding its parameters.
+
+    Args:
+        output_layouts: How each output lies if it is plain. None passes an output on as it is.
+        desired_output_layouts: The layout to bring each of them to.
+        use_local_output: Whether to return the converted outputs as plain shards.
+
+    Raises:
+        ValueError: If there is not one desired layout for each output layout, or, in a call, not
+            one layout for each output.
+
+    Example:
+        ```python
+        split = PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=Shard(1))
+        parallelize_module(model, mesh, {"embedding": split})
+        ```
+    """
 
     def __init__(
         self,
@@ -234,7 +372,28 @@ class PrepareModuleOutput(ParallelStyle):
 
 
 class PrepareModuleInputOutput(ParallelStyle):
-    """Both of these. It passes the arguments that it does not name to `PrepareModuleInput`."""
+    """Redistribute both the inputs and the outputs of a module, without sharding its parameters.
+
+    Args:
+        output_layouts: How each output lies if it is plain. None passes an output on as it is.
+        desired_output_layouts: The layout to bring each output to.
+        use_local_output: Whether to return the converted outputs as plain shards.
+        use_local_input: Whether the module gets the converted inputs as plain shards.
+        **inputs: The layout arguments of `PrepareModuleInput`.
+
+    Raises:
+        ValueError: If there is not one desired layout for each given layout.
+
+    Example:
+        ```python
+        style = PrepareModuleInputOutput(
+            input_layouts=Shard(1),
+            desired_input_layouts=Replicate(),
+            output_layouts=Replicate(),
+            desired_output_layouts=Shard(1),
+        )
+        ```
+    """
 
     def __init__(
         self,
@@ -260,7 +419,32 @@ def parallelize_module(
     *,
     src_data_rank: int | None = 0,
 ) -> _M:
-    """Apply a style to the module, or styles to submodules by name, where `*` is one part of it."""
+    """Apply tensor parallel styles to a module or to its submodules, in place.
+
+    A name that matches no submodule gives a warning.
+
+    Args:
+        module: The module.
+        device_mesh: A mesh of one axis, such as `mesh["tp"]`. By default, that of the enclosing
+            `with mesh:`.
+        parallelize_plan: One style for the module itself, or styles by submodule name. Each dotted
+            part of a name is a glob pattern, so `*` stands for one part.
+        src_data_rank: The rank whose parameter values are used. With None, each rank keeps a part
+            of its own, and nothing is sent.
+
+    Returns:
+        The same module.
+
+    Raises:
+        ValueError: If the mesh has more than one axis.
+        TypeError: If the plan holds anything but the styles of `tshard.parallel`.
+
+    Example:
+        ```python
+        plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
+        parallelize_module(model, mesh["tp"], plan)
+        ```
+    """
     mesh = mesh_of(device_mesh)
     if mesh.ndim != 1:
         raise ValueError(f"parallelize_module takes one axis, such as mesh['tp'], not a {mesh}")
@@ -288,5 +472,15 @@ def parallelize_module(
 
 @contextmanager
 def loss_parallel() -> Iterator[None]:
-    """Changes nothing: a loss on logits that are split by class never gathers them."""
+    """A context that changes nothing, for programs written for DTensor.
+
+    In tshard a cross-entropy on logits that are sharded by class never gathers them, with or
+    without this context.
+
+    Example:
+        ```python
+        with loss_parallel():
+            F.cross_entropy(logits, labels).backward()
+        ```
+    """
     yield
