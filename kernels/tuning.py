@@ -1,7 +1,7 @@
-"""Chooses among ways to do the same work by timing them once, and remembers that on disk.
+"""Autotuning: chooses among ways to do the same work by timing them once, and remembers that.
 
-The choices lie in Triton's cache folder. Ranks time for themselves and may choose differently, so
-the ways must differ in nothing that another rank could see.
+The choices lie on disk, in Triton's cache folder. Ranks time for themselves and may choose
+differently, so the ways must differ in nothing that another rank could see.
 """
 
 import hashlib
@@ -14,7 +14,9 @@ import torch
 from tshard.kernels import backend
 
 _FILE = "tshard-choice.txt"
+# The choices made lately, oldest first. One that is dropped is read from disk again, not timed.
 _chosen: dict[object, str] = {}
+_MOST_CHOICES = 1024
 
 
 def fastest(problem: object, ways: Mapping[str, Callable[[], object]], device: torch.device) -> str:
@@ -26,7 +28,8 @@ def fastest(problem: object, ways: Mapping[str, Callable[[], object]], device: t
     if device.type != "cuda" or backend.interceptors or backend.is_deterministic():
         return first
     key = (problem, device, *ways)
-    if key not in _chosen:
+    name = _chosen.get(key)
+    if name is None:
         from triton.runtime.cache import get_cache_manager
 
         facts = problem, list(ways), torch.cuda.get_device_name(device), _versions()
@@ -34,16 +37,20 @@ def fastest(problem: object, ways: Mapping[str, Callable[[], object]], device: t
         path = stored.get_file(_FILE)
         name = Path(path).read_text(errors="replace") if path else ""
         if name not in ways:
+            # Timing waits for the device, which a CUDA graph's capture forbids.
             if backend.is_capturing(device):
                 return first
             with torch.cuda.device(device):
                 name = min(ways, key=lambda name: _milliseconds(ways[name]))
             stored.put(name, _FILE, binary=False)
+        if len(_chosen) >= _MOST_CHOICES:
+            _chosen.pop(next(iter(_chosen)), None)
         _chosen[key] = name
-    return _chosen[key]
+    return name
 
 
 def _milliseconds(way: Callable[[], object]) -> float:
+    """The median time of one way. Host sync: it waits for the device."""
     from triton import OutOfResources
     from triton.testing import do_bench
 
@@ -56,6 +63,7 @@ def _milliseconds(way: Callable[[], object]) -> float:
 
 @cache
 def _versions() -> list[str]:
+    """What a stored choice depends on: torch, Triton, and the source of these kernels."""
     import triton
 
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))

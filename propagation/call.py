@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,10 @@ from tshard.propagation.spec import Spec
 
 _META = torch.device("meta")
 _NESTS = list, tuple, dict
+
+# True while the planner runs an op on whole-sized meta tensors, to learn its results' shapes. No
+# real rank would allocate those, so a dry run leaves them out of its count of memory.
+is_inferring_shapes: ContextVar[bool] = ContextVar("is_inferring_shapes", default=False)
 
 
 class InvalidCall(RuntimeError):
@@ -113,12 +118,15 @@ class Call:
         args, kwargs = map_leaves(to_meta, (self.args, self.kwargs), Spec)
         if "device" in kwargs:
             kwargs |= {"device": _META, "pin_memory": None}
+        token = is_inferring_shapes.set(True)
         try:
             return meta_kernel(self.op)(*args, **kwargs)
         except NotImplementedError:
             raise
         except Exception as error:
             raise InvalidCall(f"{self}: {error}") from error
+        finally:
+            is_inferring_shapes.reset(token)
 
     @cached_property
     def result_tree(self) -> Any:

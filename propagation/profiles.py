@@ -106,9 +106,11 @@ class CostProfile:
         Raises:
             OSError: If the file cannot be written.
         """
-        links = {name: {k: v for k, v in link.items() if v} for name, link in asdict(self).items()}
-        is_new = any("latencies" in link for link in links.values())  # Else any release reads it.
-        write_document(path, FORMAT, VERSION if is_new else 1, links)
+        links = asdict(self)
+        for link in links.values():
+            if not link["latencies"]:
+                del link["latencies"]
+        write_document(path, FORMAT, VERSION, links)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> CostProfile:

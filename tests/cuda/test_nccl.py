@@ -87,3 +87,8 @@ def test_a_choice_is_timed_once_and_never_in_a_capture(monkeypatch, tmp_path):
         assert tuning.fastest("a problem", ways, x.device) == "quick"
         tuning._chosen.clear()  # As in a new process.
     assert len(timed) == 2
+
+    monkeypatch.setattr(tuning, "_MOST_CHOICES", 1)
+    for problem in ("a problem", "another", "a problem"):
+        assert tuning.fastest(problem, ways, x.device) == "quick"
+    assert (len(tuning._chosen), len(timed)) == (1, 4)  # The dropped choice came back from disk.

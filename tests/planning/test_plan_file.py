@@ -139,12 +139,15 @@ def config(tmp_path):
     return str(tmp_path / "config.json")
 
 
-def test_the_command_prints_and_saves_a_plan(config, tmp_path, capsys):
+def test_the_command_prints_and_saves_a_plan(config, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tshard.planning.progress.INTERVAL", 0.01)
     saved = tmp_path / "plan.json"
     options = ["--mesh", "2", "--memory", "1MiB", "--batch", "2", "--output", str(saved)]
     assert cli.main(["plan", config, *options]) == 0
     plan = Plan.load(saved)
-    assert capsys.readouterr().out == f"{plan}\n"
+    printed = capsys.readouterr()
+    assert printed.out == f"{plan}\n"
+    assert "s, capturing the model" in printed.err
     assert plan.memory_budget == 2**20 and plan.inputs["input:labels"].shape == (2, 32)
 
 

@@ -97,13 +97,15 @@ def test_fixed_layouts_are_kept_however_slow():
     assert plan.outputs["output:0"].placements == (Replicate(), Shard(1))
 
 
-def test_a_time_limit_gives_a_plan_that_fits_and_says_so(capsys, monkeypatch):
+def test_a_time_limit_gives_a_plan_that_fits_and_says_so(caplog, capsys, monkeypatch):
+    caplog.set_level("INFO", logger="tshard")
     monkeypatch.setattr(progress, "INTERVAL", 0.01)
     model, inputs = zoo.build("gpt2")
     plan = make_plan(model, (2, 2), inputs, memory_budget=1_000_000, time_limit=1e-6)
     assert "time limit" in plan.status and "time limit" in str(plan)
     assert plan.peak_memory <= 1_000_000
-    assert "ms a step" in capsys.readouterr().err
+    assert "ms a step" in caplog.text
+    assert "ms a step" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["llama", "vit"])

@@ -42,10 +42,12 @@ def cost_of_gathering(mesh):
     return report.cost
 
 
-def test_version_1_loads_and_is_what_save_writes(tmp_path):
+def test_version_1_loads_and_save_writes_the_current_version(tmp_path):
     assert CostProfile.load(FIXTURE) == CostProfile(NEAR, FAR)
     CostProfile(NEAR, FAR).save(tmp_path / "profile.json")
-    assert (tmp_path / "profile.json").read_text() == FIXTURE.read_text()
+    current = FIXTURE.read_text().replace('"version": 1', '"version": 2')
+    assert (tmp_path / "profile.json").read_text() == current
+    assert CostProfile.load(tmp_path / "profile.json") == CostProfile(NEAR, FAR)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

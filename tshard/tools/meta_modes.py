@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -16,15 +14,15 @@ from tshard._torch import subclass
 from tshard.core.dispatch.eager import dispatch
 from tshard.core.tensor import ShardedTensor, shard_of
 from tshard.parallel.context import attention
-from tshard.propagation import call
-from tshard.propagation.call import leaves
+from tshard.propagation.call import is_inferring_shapes, leaves
 from tshard.tools.known_values import KnownValues
 
-_PLANNER = os.path.dirname(call.__file__) + os.sep
 aten = torch.ops.aten
 
 
 class Substitutes(TorchFunctionMode):
+    """Replaces the two torch functions whose behaviour on meta tensors would mislead a dry run."""
+
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -59,9 +57,10 @@ def _attention(
         given = query, key, value, attn_mask, dropout_p, is_causal
         return aten.scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa)  # type: ignore[no-any-return]
     bias = None if attn_mask is None else attn_mask.to(query.dtype)
-    return subclass.fused_attention(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)[
-        0
-    ]
+    result_and_lse = subclass.fused_attention(
+        query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale
+    )
+    return result_and_lse[0]
 
 
 class Bookkeeper(subclass.DispatchMode):
@@ -78,7 +77,8 @@ class Bookkeeper(subclass.DispatchMode):
             self.memory.count([*shards, *(t for t in operands if not isinstance(t, ShardedTensor))])
             return self.values.run(op, args, kwargs, lambda: self._run_sharded(op, args, kwargs))
         result = self.values.run(op, args, kwargs, lambda: op(*args, **kwargs))
-        is_new_shard = op is aten.new_empty_strided.default and not _is_planning()
+        # Transfers and local forms allocate shards by this op. So may the planner's meta kernels.
+        is_new_shard = op is aten.new_empty_strided.default and not is_inferring_shapes.get()
         if is_new_shard or self.memory.counts_any(operands):
             self.memory.count(leaves(result, Tensor))
         return result
@@ -86,13 +86,6 @@ class Bookkeeper(subclass.DispatchMode):
     def _run_sharded(self, op: Any, args: Any, kwargs: Any) -> object:
         with self:  # Its local ops come back here.
             return dispatch(None, op, (), args, kwargs)
-
-
-def _is_planning() -> bool:
-    frame: Any = sys._getframe()
-    while frame and not frame.f_code.co_filename.startswith(_PLANNER):
-        frame = frame.f_back
-    return frame is not None
 
 
 class Memory:
@@ -106,9 +99,11 @@ class Memory:
         self.sizes: dict[int, int] = {}
 
     def counts_any(self, tensors: list[Tensor]) -> bool:
+        """Whether the storage of any of these tensors is being counted."""
         return any(t.is_meta and id(t.untyped_storage()) in self.sizes for t in tensors)
 
     def count(self, tensors: Iterable[Tensor]) -> None:
+        """Count these tensors' storages from now until they are freed, each one once."""
         for storage in (tensor.untyped_storage() for tensor in tensors if tensor.is_meta):
             if id(storage) not in self.sizes:
                 self.sizes[id(storage)] = storage.nbytes()

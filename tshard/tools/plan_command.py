@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +51,12 @@ def run(args: argparse.Namespace) -> int:
         if args.sequence and 0 < context < args.sequence:
             raise ValueError(f"--sequence {args.sequence} is over the model's limit of {context}")
         length = args.sequence or min(context if context > 0 else 512, _LONGEST_DEFAULT_SEQUENCE)
-        inputs = example_inputs(model, args.batch or -(-mesh.size // args.ranks_per_host), length)
+        hosts = -(-mesh.size // args.ranks_per_host)
+        inputs = example_inputs(model, args.batch or hosts, length)
         cast = dtype if args.master_weights else None
         options = {"time_limit": args.time_limit, "param_dtype": cast, "offload": args.offload}
-        plan = make_plan(model, mesh, inputs, None, args.memory, **options)
+        with _progress_on_stderr():
+            plan = make_plan(model, mesh, inputs, None, args.memory, **options)
         print(plan)
         if args.output:
             plan.save(args.output)
@@ -59,6 +64,21 @@ def run(args: argparse.Namespace) -> int:
         print(f"tshard plan: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+@contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    """Show what the search logs. Stdout is left to the plan, so that it can be piped."""
+    logger, handler = logging.getLogger("tshard"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("tshard: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
 
 
 def _build(name: str, dtype: torch.dtype) -> Any:
@@ -96,6 +116,7 @@ def _mesh_shape(text: str) -> tuple[int, ...]:
 
 
 def _bytes(text: str) -> int:
+    """Parse a size. "GB" counts in powers of 1000, and "GiB" in powers of 1024."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise argparse.ArgumentTypeError(f"expected a size such as 80GiB or 500MB, not {text!r}")
