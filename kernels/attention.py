@@ -1,4 +1,10 @@
-"""Attention over two sets of keys, from its result over each."""
+"""The log-sum-exp merge: attention over two sets of keys, from its result over each.
+
+    lse    = logaddexp(lse_1, lse_2)
+    result = exp(lse_1 - lse) * result_1 + exp(lse_2 - lse) * result_2
+
+Results are [..., D], and each lse is [...]. Context parallel merges its chunks of keys this way.
+"""
 
 import math
 

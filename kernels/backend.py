@@ -1,4 +1,9 @@
-"""Chooses between a Triton kernel and its torch twin, launches kernels and records launches."""
+"""Chooses between a Triton kernel and its torch twin, launches kernels and records launches.
+
+Each kernel has a *twin*: the same computation in plain torch ops. The twin serves CPUs, dtypes that
+the kernel lacks, and machines without Triton, and is what the kernel is checked against.
+`TSHARD_KERNELS` forces either one.
+"""
 
 import importlib
 import importlib.util
@@ -57,6 +62,7 @@ def record() -> Iterator[list[Launch]]:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
+    """Hide the launches inside the block from `record`, as for timing runs."""
     paused, recordings[:] = recordings[:], []
     try:
         yield
@@ -87,6 +93,7 @@ def is_deterministic() -> bool:
 
 
 def interpreting() -> bool:
+    """Whether Triton runs its kernels in Python, which it can do on a CPU."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
@@ -155,6 +162,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @cache
 def _kernel(name: str) -> Any:
+    """Import a Triton kernel at its first use, so that tshard loads without Triton."""
     module, function = name.split(".")
     return getattr(importlib.import_module(f"tshard.kernels.triton_{module}"), function)
 

@@ -69,6 +69,7 @@ def _merge_dims(box: Box) -> Box:
 
 
 def _alike(a: Box, b: Box) -> bool:
+    """Whether two boxes have the same strides, tensors and parts."""
     return (
         a.source_strides == b.source_strides
         and a.target_strides == b.target_strides
@@ -149,14 +150,17 @@ def vector_width(dims: Sequence[Sequence[int]], others: Sequence[Sequence[int]],
 
 
 def flat_spans(spans: Sequence[Span]) -> list[int]:
+    """The spans as a kernel takes them: size, start and length of each, innermost first."""
     return [value for span in reversed(spans) for value in span]
 
 
 def local_size(spans: Sequence[Span]) -> int:
+    """The length of the shard along the dim."""
     return prod(span.length for span in spans)
 
 
 def global_size(spans: Sequence[Span]) -> int:
+    """The length of the whole dim."""
     return prod(span.size for span in spans)
 
 

@@ -1,4 +1,8 @@
-"""Embedding on a table of which a rank holds some rows."""
+"""Vocabulary parallel embedding: lookups in a table of which a rank holds some rows.
+
+The table's shard is [V/n, D], and `spans` say which rows those are. Indices [...] give [..., D],
+with zeros for other ranks' rows, so the ranks' results sum to the whole table's.
+"""
 
 from collections.abc import Sequence
 
@@ -84,6 +88,8 @@ def lookup_backward(
         held &= indices != padding_idx
     local = local.where(held, rows)  # One more row stands for all that get no gradient here.
     if triton := backend.use_triton(grad):
+        # Sort the tokens by row, so that one program sums all of a row's, in order and with no
+        # atomics.
         keys, order = local.flatten().sort(stable=True)
         bounds = torch.searchsorted(keys, torch.arange(rows + 1, device=keys.device))
         dims = merge_dims(list(zip(indices.shape, grad.stride(), strict=False)), 1)

@@ -1,4 +1,8 @@
-"""A matmul that writes its product as the send buffer of a reduce-scatter."""
+"""A matmul that writes its product as the send buffer of a reduce-scatter.
+
+To scatter a [B, S, N] product by position over n ranks, the buffer must lie as [n, B, S/n, N]. A
+plain GEMM needs a copy (a pack) for that. This kernel stores each tile there directly.
+"""
 
 import math
 import os
@@ -79,6 +83,7 @@ def scattered_matmul(
     shape, dim = (*a.shape[:-1], b.shape[1]), dim % a.dim()
     outer, size, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     block = backend.ceil_div(size, parts)
+    # With nothing outside the cut dim, or only one chunk, the plain product is already the buffer.
     in_order = outer == 1 or block == size or 0 in shape
     alike = a.dtype == b.dtype and (bias is None or bias.dtype == a.dtype)
 
@@ -144,5 +149,6 @@ def _launch(
 
 @lru_cache(256)
 def _pack(rows: int, width: int, block: int) -> Copy:
+    """The copy that lays the column blocks of a [rows, width] matrix one after another."""
     pieces = [(start, min(block, width - start)) for start in range(0, width, block)]
     return Copy([Box((rows, n), start, (width, 1), rows * start, (n, 1)) for start, n in pieces])

@@ -1,4 +1,8 @@
-"""Pack, unpack and reduce: any list of strided boxes, cast and scaled, in one launch."""
+"""Pack, unpack and reduce: any list of strided boxes, cast and scaled, in one launch.
+
+These are the copies around a collective. In torch each box would take a launch of its own. Here the
+boxes are rows of a table on the device, and each program finds its tile in that table.
+"""
 
 import math
 from collections.abc import Sequence
@@ -52,6 +56,7 @@ class _Move:
             )
 
     def _twin(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
+        """The same in torch ops, with a strided view of each box."""
         for shape, read_at, read_strides, write_at, write_strides, s, t, parts in self.boxes:
             target = targets[t]
             if write_at or target.shape != shape or target.stride() != write_strides:
@@ -77,6 +82,7 @@ class _Move:
 
     def _launch(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
         source, target = sources[0], targets[0]
+        # Elements of the narrower dtype in 16 bytes, the widest load or store of one thread.
         vector = 16 // min(source.element_size(), target.element_size())
         rows = partial(_table, self.boxes, self._tile, vector)
         table = tables.on_device(self._tables, vector, rows, target.device)
@@ -119,6 +125,7 @@ class _Move:
 
     @cached_property
     def _geometry(self) -> tuple[int, int, bool]:
+        """The number of tiles, the most dims of a box, and whether indices need 64 bits."""
         sizes = [math.prod(box.shape) for box in self.boxes]
         tiles = sum(backend.ceil_div(size, self._tile) for size in sizes)
         return tiles, max(len(box.shape) for box in self.boxes), max(sizes) + self._tile >= 2**31
@@ -158,6 +165,7 @@ class Reduce(_Move):
 
 
 def is_identity(boxes: list[Box]) -> bool:
+    """Whether the boxes copy just the first elements of source 0 to the same places in target 0."""
     count = end = 0
     for box in boxes:
         if box.source or box.target or box.source_offset != box.target_offset:
@@ -197,6 +205,7 @@ def _scaled(value: Tensor, scale: float) -> Tensor:
 
 
 def _combine(parts: list[Tensor], kind: str, p: float, target: torch.dtype) -> Tensor:
+    """Reduce two or more terms in order, in a dtype wide enough for the arithmetic."""
     dtype = parts[0].dtype
     if kind == "norm":
         dtype = torch.float64 if _is_integral(dtype) else backend.compute_dtype(dtype)
@@ -227,6 +236,7 @@ def _combine(parts: list[Tensor], kind: str, p: float, target: torch.dtype) -> T
 
 
 def _signed_norm(parts: list[Tensor], p: float) -> Tensor:
+    """The norm that `Reduce` describes. Dividing by the largest term first avoids overflow."""
     largest = parts[0].abs()
     for part in parts[1:]:
         largest = torch.maximum(largest, part.abs())

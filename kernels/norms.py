@@ -78,6 +78,7 @@ def _last(x: Tensor, ndims: int) -> tuple[int, ...]:
 
 
 def _standardized(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
+    """(x - mean) * rstd in a new tensor of the compute dtype. RMSNorm has no mean."""
     out = x.new_empty(x.shape, dtype=rstd.dtype)
     if mean is None:
         return torch.mul(x, rstd, out=out)
@@ -85,6 +86,7 @@ def _standardized(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
 
 
 def _columns(parameter: Tensor | None, x: Tensor, ndims: int) -> Tensor | None:
+    """A weight or bias as the kernels read it: contiguous, with one value for each column."""
     return None if parameter is None else parameter.expand(x.shape[-ndims:]).contiguous()
 
 
@@ -183,6 +185,7 @@ def _backward_twin(
         if mask[1]:
             for_weight = (unit * grad).reshape(shape)
         if sums is not None:
+            # With g = grad * weight: grad_x = rstd * (g - mean(g) - unit * mean(g * unit)).
             first, second = (sums / -count).unbind()
             unit.mul_(second)
             if mean is not None:

@@ -264,6 +264,7 @@ class _Shard(NamedTuple):
 def _whole_index(
     spans_per_dim: SpansPerDim, strides: Sequence[int], device: torch.device
 ) -> Tensor:
+    """For each element of the shard, its place in the memory of the whole tensor."""
     index = torch.zeros((), dtype=torch.int64, device=device)
     for spans, stride in zip(spans_per_dim, strides, strict=True):
         index = index.unsqueeze(-1) + global_indices(spans, device) * stride
@@ -275,6 +276,7 @@ def _draw(index: Tensor, stream: Stream, vector: int, dtype: torch.dtype, normal
     if index.is_cpu and index.numel() > _TWIN_BLOCK:
         blocks = index.view(-1).split(_TWIN_BLOCK)
         return torch.cat([_draw(i, stream, vector, dtype, normal) for i in blocks]).view_as(index)
+    # One call of Philox gives four 32-bit words: four floats, or two doubles.
     lanes = 2 if dtype == torch.float64 else 4
     run = index // vector
     draw = run // stream.threads * vector + index % vector
@@ -292,6 +294,7 @@ def _draw(index: Tensor, stream: Stream, vector: int, dtype: torch.dtype, normal
         )
     if not normal:
         return second.where(odd, first).to(dtype).mul_(unit).add_(unit / 2)
+    # Box-Muller: two uniform numbers give two normal ones, for the even and the odd draw.
     radius = first.to(dtype).mul_(unit).add_(unit / 2).log_().mul_(-2).sqrt_()
     angle = second.to(dtype).mul_(unit).add_(unit / 2).mul_(2 * math.pi)
     return radius.mul_(angle.cos().where(odd, angle.sin()))
@@ -301,6 +304,7 @@ def _philox(seed: int | Tensor, counter: Tensor, subsequence: Tensor) -> tuple[T
     """Philox4x32-10, with each 32-bit word in an int64. Products wrap, which keeps their bits."""
     a, b, c, d = counter & _LOW, counter >> 32, subsequence & _LOW, subsequence >> 32
     low_key, high_key = seed & _LOW, seed >> 32 & _LOW
+    # The multipliers and the key's increments are the algorithm's own, as in cuRAND.
     for _ in range(10):
         left, right = a.mul_(0xD2511F53), c.mul_(0xCD9E8D57)
         a = (right >> 32).bitwise_xor_(b).bitwise_xor_(low_key).bitwise_and_(_LOW)

@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
 
 
 def reduced_dims(x: Tensor, dims: int | Sequence[int]) -> tuple[int, ...]:
+    """The dims counted from the front, sorted and checked."""
     dims = (dims,) if isinstance(dims, int) else dims
     ndim = x.dim()
     if not dims or not all(-ndim <= dim < ndim for dim in dims):
@@ -44,6 +45,7 @@ def reduced_dims(x: Tensor, dims: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def rows_shape(x: Tensor, dims: Sequence[int]) -> list[int]:
+    """The shape of one statistic for each row: that of `x`, with 1 for each reduced dim."""
     return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
 
 
@@ -56,6 +58,7 @@ def check_rows(stats: Tensor, lead: Sequence[int], x: Tensor, dims: Sequence[int
 
 
 def tiling(tensors: Sequence[Tensor], dims: tuple[int, ...]) -> Tiling:
+    """How to cut tensors of one shape into tiles, given the dims that are their columns."""
     shape = tensors[0].shape
     if any(tensor.shape != shape for tensor in tensors):
         raise ValueError(f"operands need one shape, not {[tuple(t.shape) for t in tensors]}")
@@ -73,7 +76,14 @@ def _tiling(
     column_vector = vector_width(columns, rows, item)
     row_vector = 0 if column_vector else vector_width(rows, columns, item)
     height, width = (math.prod(dim[0] for dim in axis) for axis in (rows, columns))
-    size = (64, 64) if row_vector or width <= 128 else (8, 512) if width <= 2048 else (1, 4096)
+    # Every tile has 4096 elements. It is square if rows are short or are neighbours in memory, and
+    # else the flatter the longer they are.
+    if row_vector or width <= 128:
+        size = (64, 64)
+    elif width <= 2048:
+        size = (8, 512)
+    else:
+        size = (1, 4096)
     sizes, *steps = (
         (backend.opaque(of_rows), backend.opaque(of_columns))
         for of_rows, of_columns in zip(
@@ -130,4 +140,5 @@ def reduce_rows(
 
 
 def summed(stats: Tensor) -> Tensor:
+    """The sum over the groups of `reduce_rows`, with no launch if there is only one."""
     return stats[0] if len(stats) == 1 else stats.sum(0)

@@ -39,16 +39,19 @@ def row_stats(x: Tensor, dims: int | Sequence[int]) -> Tensor:
 
 
 def _finite(largest: Tensor) -> Tensor:
+    """The maximum as a shift for `exp`: 0 where it is not finite, since inf - inf is NaN."""
     return largest.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _merge(gathered: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole rows' maximum and sum, as in online softmax: sums are rescaled to the maximum."""
     maxima, sums = gathered.unbind(1)
     largest = maxima.amax(0)
     return largest, (maxima - _finite(largest)).exp_().mul_(sums).sum(0)
 
 
 def logsumexp(gathered: Tensor) -> Tensor:
+    """Rows: the log-sum-exp over all ranks' parts."""
     largest, total = _merge(gathered)
     return total.log_().add_(_finite(largest))
 
@@ -80,9 +83,8 @@ def backward_stats(grad: Tensor, output: Tensor, dim: int, log: bool) -> Tensor:
     dtype = backend.compute_dtype(output.dtype)
     if triton := _use_triton(dtype, grad, output):
         operands, dims = [grad, grad if log else output], reduced_dims(grad, dim)
-        sums = rows.summed(rows.reduce_rows("softmax.backward_stats", operands, dims, 1, LOG=log))[
-            0
-        ]
+        groups = rows.reduce_rows("softmax.backward_stats", operands, dims, 1, LOG=log)
+        sums = rows.summed(groups)[0]
     else:
         terms = grad if log else grad.to(dtype) * output
         sums = terms.sum(dim, keepdim=True, dtype=dtype).contiguous()
@@ -166,8 +168,13 @@ def _cross_entropy_twin(
     uniform: Tensor | None,
     spans: Sequence[Span],
 ) -> None:
+    """The twin, for [rows, classes]: `g - softmax * sum(g)`, where `g` is the gradient described.
+
+    16-bit rows are widened a block at a time, so that no fp32 copy of all the logits is made.
+    """
     classes = global_size(spans)
     column, held = to_local(target, spans)
+    # Minus each row's sum of `g`, over the classes of all ranks.
     scale = picked.neg().where((target >= 0) & (target < classes), 0.0)
     if uniform is not None:
         scale.sub_(uniform, alpha=classes)

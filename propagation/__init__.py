@@ -1,4 +1,16 @@
-"""Layouts, rules, strategies, costs and transfer plans. Needs no data and no process group."""
+"""Sharding propagation: layouts, rules, strategies, costs and transfer plans.
+
+This layer needs no data and no process group. For one call of an op, it works in this order:
+
+    call, spec     describe the call, with a `Spec` in place of each tensor
+    registry       finds the op's `Rule`, from `rules/` or from the user
+    choices        lists what the rule allows along each mesh axis; one for each is a `Strategy`
+    policy         keeps the few strategies that eager mode should consider
+    transfers      prices the redistributions that each strategy needs
+    propagate      picks the cheapest
+
+`graph/` makes the same choice for all ops of a training step at once.
+"""
 
 from tshard.propagation import rules as rules
 from tshard.propagation.call import Call

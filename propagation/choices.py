@@ -30,6 +30,8 @@ def followed_cuts(rule: Rule, tensor: int, spec: Spec, axis: int) -> Iterator[Cu
     for name, (dim, outer, inner) in rule.places[tensor].items():
         if dim != shard.dim:
             continue
+        # A factor can take over the cut if the cut falls within it. Its groups and unit are then
+        # counted again within the factor, and are dropped if they do not divide it.
         size = spec.shape[dim] // (outer * inner)
         if outer <= depth and (depth < outer * size or inner == 1):
             groups = 1 if shard.groups % outer else shard.groups // outer
@@ -38,6 +40,7 @@ def followed_cuts(rule: Rule, tensor: int, spec: Spec, axis: int) -> Iterator[Cu
 
 
 def partial_choices(rule: Rule, partials: Iterable[Placement]) -> list[Choice]:
+    """The choices that let any of these pending reductions pass through the op."""
     kinds = sorted({p for p in partials if isinstance(p, Partial)}, key=str)
     return [
         rule.pass_through(linear, kind)
@@ -58,6 +61,7 @@ def all_choices(
         for name, place in places.items()
         if spec.shape[place.dim] == 0
     }
+    # Any factor can be cut plainly. Groups and units are tried only where an operand has them.
     cuts = {(name, 1, 1) for name in rule.factors if name not in empty}
     for operand, specs in enumerate(layouts):
         for spec in specs:
@@ -86,6 +90,7 @@ def combine(
         )
     except LayoutError:
         return None
+    # The seconds from each layout in which an operand may arrive. The cheapest of them is taken.
     costs = tuple(
         tuple(0.0 if i in rule.unread else transfer_cost(spec, inputs[i]) for spec in specs)
         for i, specs in enumerate(layouts)
@@ -95,7 +100,9 @@ def combine(
         for specs, row, target in zip(layouts, costs, inputs, strict=True)
         if min(row)
     ]
+    # Several operands' moves may share a collective, and so pay its latency once.
     cost = joint_cost(moves) if len(moves) > 1 else sum(map(min, costs))
+    # Sharding an exchanged factor, such as softmax's dim, adds an all-gather of row statistics.
     mesh = inputs[0].mesh
     axes = tuple(
         axis

@@ -22,7 +22,7 @@ from tshard.propagation.transfers import transfer_cost
 
 # Combinations of choices are ranked by a per-axis estimate, and this many are planned in full.
 _SHORTLIST = 4
-_MOST_TRIES = 64
+_MOST_TRIES = 64  # A bound on the search, since a combination's choices may not go together.
 
 
 def shortlist(
@@ -34,9 +34,12 @@ def shortlist(
 ) -> OpStrategy:
     """The few strategies worth running. `wanted` is a layout to follow for the first result."""
     rule, mesh = part.rule, operands[0].mesh
+    # Rank the choices along each axis by itself. An axis is contested if none of its choices is
+    # free.
     ranked, contested = [], []
     for axis in range(mesh.ndim):
         choices = _candidates(rule, axis, operands, results, wanted, in_place)
+        # One operand must not move, so only the choice that follows it is left.
         if part.kept is not None:
             own = operands[part.kept]
             cuts = [rule.shard(*cut) for cut in followed_cuts(rule, part.kept, own, axis)]
@@ -52,6 +55,7 @@ def shortlist(
             estimates = [(_estimate(rule, c, axis, operands, results), c) for c in choices]
             ranked.append(sorted(estimates, key=lambda entry: entry[0]))
 
+    # Price the most promising combinations in full.
     layouts = [[spec] for spec in operands]
     strategies = []
     for choices in _cheapest_first(ranked):
@@ -66,15 +70,13 @@ def shortlist(
         strategies.append(strategy)
         if len(strategies) == _SHORTLIST:
             break
-    if not strategies:  # The free choices clash. Keeping just one axis's cannot.
-        strategies = [
-            strategy
-            for kept in (*range(mesh.ndim), None)
-            for choices in [
-                [r[0][1] if a == kept else rule.replicate() for a, r in enumerate(ranked)]
-            ]
-            if (strategy := combine(part, choices, layouts, results))
-        ]
+    if not strategies:
+        # The axes' favourites clash. One axis's alone cannot, and nor can replicating everything.
+        favourites = [options[0][1] for options in ranked]
+        for kept in (*range(mesh.ndim), None):
+            choices = [c if a == kept else rule.replicate() for a, c in enumerate(favourites)]
+            if strategy := combine(part, choices, layouts, results):
+                strategies.append(strategy)
     return OpStrategy(strategies)
 
 
@@ -87,6 +89,7 @@ def _candidates(
     in_place: bool,
 ) -> list[Choice]:
     """In order of preference among equal costs, which never depends on the operands' order."""
+    # The leaders are the tensors whose shards may be followed. See the list atop this file.
     leaders = list(enumerate(operands))
     batches = [(i, spec) for i, spec in leaders if is_batch(spec, axis)]
     has_parameter = any(spec.is_parameter and spec.ownership[axis] for spec in operands)
@@ -107,6 +110,7 @@ def _candidates(
 
 
 def is_batch(spec: Spec, axis: int) -> bool:
+    """Whether the axis shards the tensor as data parallel does: an activation, by its first dim."""
     shard = spec.placements[axis]
     is_outermost = isinstance(shard, Shard) and (shard.dim, shard.groups) == (0, 1)
     return is_outermost and not spec.is_parameter and axis not in spec.merged_axes
@@ -136,6 +140,7 @@ def _keeping(choices: list[Choice], placement: Placement) -> list[Choice]:
 
 
 def _is_free(rule: Rule, choice: Choice, axis: int, operands: Sequence[Spec]) -> bool:
+    """Whether a choice needs no communication along the axis. Narrowing a replica needs none."""
     if choice.factor and choice.factor in rule.exchanged:
         return False
     return all(
@@ -166,19 +171,22 @@ def _estimate(
         if old is new or old is REPLICATE:
             continue
         if isinstance(old, Partial):
+            # A reduce-scatter, or an all-reduce, which sends twice as much.
             volume += spec.largest_shard_bytes * (1 if isinstance(new, Shard) else 2)
         elif isinstance(old, Shard) and isinstance(new, Shard):
+            # An all-to-all, unless the two shards are the same but for their unit.
             realigns = old.is_shard(new.dim) and spec.shape[new.dim] % (new.unit * ranks) == 0
             if not (realigns and old.groups == new.groups):
                 volume += spec.largest_shard_bytes
         else:
-            volume += spec.largest_shard_bytes * ranks
+            volume += spec.largest_shard_bytes * ranks  # An all-gather.
     if choice.factor:
+        # A result that is left partial will need an all-reduce later.
         pairs = zip(results, choice.outputs, strict=True)
         volume += sum(2 * spec.nbytes for spec, new in pairs if isinstance(new, Partial))
         if choice.factor in rule.exchanged:
             volume += count_rows(rule, operands[0]) * ranks
-    return volume * (ranks - 1) / ranks
+    return volume * (ranks - 1) / ranks  # A rank does not send its own part.
 
 
 def _cheapest_first(ranked: list[list[tuple[float, Choice]]]) -> Iterator[list[Choice]]:

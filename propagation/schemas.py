@@ -45,6 +45,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(op: Op) -> Schema:
+    """What the op's schema says about its arguments, its writes and its aliases."""
     schema = op._schema
     name = schema.name.removeprefix("aten::")
     written = {
@@ -105,6 +106,7 @@ def composite_kernel(op: Op) -> Callable[..., object] | None:
 
 
 def decomposition(op: Op) -> Callable[..., Any] | None:
+    """Torch's way to write the op as simpler ops, if it has one."""
     return _decompositions().get(op)
 
 

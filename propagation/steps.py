@@ -1,4 +1,15 @@
-"""One step of a transfer: a pack, at most one collective, and an unpack or reduce."""
+"""One step of a transfer: a pack, at most one collective, and an unpack or reduce.
+
+Along one axis of n ranks, for a tensor of N elements:
+
+    Shard -> Replicate       all-gather       each rank sends N * (n - 1) / n
+    Partial -> Shard         reduce-scatter   N * (n - 1) / n
+    Partial -> Replicate     all-reduce       2 * N * (n - 1) / n
+    Shard(a) -> Shard(b)     all-to-all       N / n * (n - 1) / n
+    Replicate -> any other   nothing; the rank narrows its copy, or makes it one term
+
+A step that changes several axes at once, and is none of the first three, is an all-to-all.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +52,7 @@ class Step(NamedTuple):
 
     @property
     def reduction(self) -> Partial | None:
+        """The reduction that the step carries out, if any. An average is a sum with a `scale`."""
         if not self.reduced_axes:
             return None
         partial = self.source.placements[self.reduced_axes[0]]
@@ -56,6 +68,7 @@ class Step(NamedTuple):
 
     @property
     def wire_dtype(self) -> torch.dtype:
+        """The dtype in which the data travels."""
         return _wire_dtype(self.source, self.target, bool(self.reduced_axes))
 
     @property
@@ -98,7 +111,10 @@ def plan_step(source: Spec, target: Spec) -> Step:
     axes: tuple[int, ...] = ()
     reduced: tuple[int, ...] = ()
     # `wanted` is what a rank's group wants: narrowing along other axes comes first.
-    wanted, ranks, terms, copies = list(target.largest_shard), 1, 1, 1
+    wanted = list(target.largest_shard)
+    ranks = 1  # How many take part.
+    terms = 1  # How many values are reduced into each element of the target.
+    copies = 1  # How many of the ranks want the same part of the target.
     is_displaced = False
     for axis, count in enumerate(mesh.shape):
         old, new = source.ownership[axis], target.ownership[axis]
@@ -121,12 +137,15 @@ def plan_step(source: Spec, target: Spec) -> Step:
     if not axes or source.numel == 0:
         return Step(source, target, Collective.NONE)
 
+    # The volume is the larger of what the busiest rank sends and what it receives. `foreign` is the
+    # share of either that is not the rank's own.
     offered = copies
     for dim, held in enumerate(source.largest_shard):
         offered *= held if dim in gathered_dims else min(held, wanted[dim])
     result, foreign = math.prod(target.largest_shard), (ranks - 1) / ranks
     elements = max(offered * foreign, result * terms * (1 if is_displaced else foreign))
 
+    # An all-to-all can do any step. Take a more special collective where one fits.
     collective = Collective.ALL_TO_ALL
     if copies == 1 and not gathered_dims:
         collective = Collective.REDUCE_SCATTER
@@ -151,6 +170,7 @@ def _passes_to_another_axis(axis: int, source: Spec, target: Spec) -> bool:
 
 
 def _narrows(source: Spec, target: Spec, dims: set[int]) -> bool:
+    """Whether an axis that was replicated now cuts one of the gathered `dims`."""
     return any(
         source.placements[axis] is REPLICATE and target.ownership[axis][0] in dims
         for axis in target.shard_axes

@@ -1,7 +1,11 @@
-"""Ops whose results read only nearby inputs: which inputs does a stretch of results need?
+"""Spatial parallel's geometry: which inputs does a stretch of a local op's results need?
 
-A rank runs the op unchanged, padding and all, on a window of the input that is a little longer
-than what it needs. Results near a false edge are wrong, and are cut off.
+Convolution, pooling, resampling and padding read only nearby inputs. The ones that other ranks hold
+are the *halo*, which `tshard.local.halos` fetches.
+
+A rank runs the op unchanged, padding and all, on a window of the input that is a little longer than
+what it needs. Results near a false edge are wrong, and are cut off. Each geometry below gives that
+window, along one dim, for the results that are `wanted`.
 """
 
 from __future__ import annotations
@@ -13,6 +17,8 @@ from typing import NamedTuple
 from tshard.propagation.call import Call
 from tshard.propagation.spec import Shape, Spec
 
+# Matches the ATen names of these ops. Its groups: the kind, the number of spatial dims,
+# antialiasing.
 SPATIAL = re.compile(
     r"_?((?:adaptive_)?(?:avg|max)_(?:un)?pool|(?:reflection|replication)_pad|upsample_[a-z_]+)"
     r"(\d)d(_aa)?(?:_with_indices)?(?:_backward)?"
@@ -23,7 +29,7 @@ _REACH = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}  # Of an interpol
 class Window(NamedTuple):
     """Along one dim. The op runs on the inputs `run`, and its first result is then `first`."""
 
-    needed: range
+    needed: range  # The inputs that the wanted results read. The rest of `run` may hold anything.
     run: range
     first: int
     results: int  # How many it gives.
@@ -166,6 +172,7 @@ def geometry_of(call: Call, dim: int) -> Geometry | None:
     size, result_size, back = source[dim], result[dim], dim - len(source)
 
     def option(key: str, default: int) -> int:
+        """The op's argument `key` for this dim. One value stands for all dims."""
         given = call.get(key) or [default]
         return given if isinstance(given, int) else int(given[back if len(given) > 1 else 0])
 
@@ -191,15 +198,18 @@ def geometry_of(call: Call, dim: int) -> Geometry | None:
 
 
 def _padding(amounts: list[int], back: int) -> tuple[int, int]:
+    """The padding before and after the dim `back`, which is negative, from a list as `F.pad`'s."""
     before, after, *_ = *amounts[-2 * back - 2 :], 0, 0
     return before, after
 
 
 def scale_name(call: Call, back: int) -> str:
+    """The name of the upsampling op's scale argument for the dim `back`, which is negative."""
     return [name for name in call.schema.arguments if name.startswith("scales")][back]
 
 
 def _resampling(call: Call, dim: int, kind: str, is_smoothed: bool) -> Geometry | None:
+    """The geometry of an upsampling op. `is_smoothed` means antialiased, which widens its reach."""
     source, result = shapes_of(call)
     size, result_size = source[dim], result[dim]
     if "scale_factors" in call.schema.arguments or not call.operands[0].dtype.is_floating_point:

@@ -94,9 +94,8 @@ def statistics_bytes(operation: Operation, strategy: Strategy, here: Coordinate)
     if name in ("argmax", "argmin", "max", "min", "topk"):  # Candidates, with their indices.
         size = int(call.get("k", 1)) * (source.dtype.itemsize + 8)
     else:
-        size = _STATISTICS.get(name, 1 if name.endswith("_backward_data") else 2) * max(
-            source.dtype.itemsize, 4
-        )
+        numbers = _STATISTICS.get(name, 1 if name.endswith("_backward_data") else 2)
+        size = numbers * max(source.dtype.itemsize, 4)  # Statistics are at least fp32.
     return rows * size * (source.mesh.count(strategy.exchange_axes) - 1)
 
 
@@ -122,6 +121,8 @@ def count_flops(call: Call) -> int:
         passes = sum(call.get("output_mask", [True])[:2])
         return int(2 * passes * places * math.prod(call.weight.shape[1:]))
     if name.startswith("_scaled_dot_product_"):
+        # Products as large as the scores, at two flops a term. A causal mask skips half of the
+        # terms.
         products = 5 if name.endswith("_backward") else 2
         return int(products * call.query.numel * call.key.shape[-2] * (1 if call.is_causal else 2))
     return 0

@@ -15,7 +15,7 @@ from tshard.propagation.placements import Partial, Shard
 from tshard.propagation.rule import Choice, Rule
 from tshard.propagation.strategies import Strategy
 
-_MOST_BYTES_PER_CHOICE = 100
+_MOST_BYTES_PER_CHOICE = 100  # Bounds how far a damaged file's strategies may decompress.
 
 
 def fingerprint(graph: Graph) -> str:

@@ -1,4 +1,7 @@
-"""Finds repeated layers, from the order of the ops alone."""
+"""Finds repeated layers, from the order of the ops alone.
+
+Repeated layers share their variables, so the search's size does not grow with a model's depth.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from tshard.propagation.graph.graph import Graph, Node, Role
 
 # Shorter repeats, such as three projections in a row, are few and may well want different layouts.
 _SHORTEST_PERIOD = 24
-_LONGEST_PERIOD = 4096
+_LONGEST_PERIOD = 4096  # In nodes. Each period that is tried takes a pass over the graph.
 
 
 def first_counterparts(graph: Graph, annotations: Annotations) -> dict[Node, Node]:

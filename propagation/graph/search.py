@@ -23,9 +23,11 @@ OPTIMAL = "optimal"
 BEST_PER_AXIS = "optimal along each mesh axis"
 TIMED_OUT = "the best found before the time limit"
 
+# Up to this size of the program, as `Space.count_pairs` counts it, all axes are solved at once.
 _MOST_JOINT_PAIRS = 60_000
+# Up to this size the least memory is found exactly, and above it to within half a percent.
 _MOST_EXACT_MEMORY_PAIRS = 10_000
-_PEAKS_PER_ROUND = 3
+_PEAKS_PER_ROUND = 3  # How many memory constraints one solution's peaks may add.
 _PROGRESS = 0.999  # A round that leaves more of the time than this calls for no further one.
 
 
@@ -53,6 +55,8 @@ class MemoryBudgetError(ValueError):
 
 
 class Candidate(NamedTuple):
+    """A strategy for every variable, with the step's predicted seconds and peak bytes."""
+
     assignment: Assignment
     seconds: float
     peak: int
@@ -64,6 +68,12 @@ def _best(candidates: Sequence[Candidate], budget: float) -> Candidate:
 
 
 class Search:
+    """Coordinate descent over the mesh axes, with an integer program for each round.
+
+    The memory limit is enforced lazily: a position of the graph gets its constraint only once some
+    solution has peaked there. `report` is told of progress, in words.
+    """
+
     def __init__(
         self, space: Space, time_limit: float, report: Callable[[str], None] = lambda _: None
     ) -> None:
@@ -119,6 +129,7 @@ class Search:
         return self._fastest(found, (), budget)
 
     def _descend(self, best: Candidate, budget: float) -> Candidate:
+        """Run the rounds, and run the others again after each one that improves the plan."""
         pending = list(self._rounds)
         while pending and not self._is_over(best, budget):
             free = pending.pop(0)
@@ -164,7 +175,10 @@ class Search:
                 until = deadline
 
     def _smallest(self) -> Candidate:
-        """It does not depend on the budget, so a budget of this size is met, given time."""
+        """The plan with the least peak memory that the rounds find.
+
+        It does not depend on the budget, so a budget of this size is met, given time.
+        """
         best, pending = self._start, self._rounds[::-1]
         self._peaks.clear()
         while pending and not self._is_late():
@@ -175,6 +189,7 @@ class Search:
         return best
 
     def _shrink(self, best: Candidate, free: Groups) -> Candidate:
+        """One round of `_smallest`: lower the peak by changing only the `free` axes."""
         space = self._space
         options = space.options([best.assignment], free)
         sizes, times = list(map(len, options)), space.time_tables(options)
@@ -209,6 +224,7 @@ class Search:
     def _watch(self, usage: np.ndarray, allowed: float) -> bool:
         """From now on, limit the highest peaks above `allowed` too. False if none is new."""
         before = len(self._peaks)
+        # The local maxima of the usage that are over the limit, highest first.
         rises = np.diff(usage, prepend=-1, append=-1)
         tops = np.flatnonzero((rises[:-1] > 0) & (rises[1:] <= 0) & (usage > allowed))
         tops = tops[np.argsort(-usage[tops], kind="stable")]

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _GAP = 1e-7  # How far from the optimum, as a fraction of it, the solver may stop.
-_QUICK_GAP = 3e-3
+_QUICK_GAP = 3e-3  # The same for the first solution, which is found whatever the time.
+# At first only columns whose reduced cost is within this fraction of the relaxation's bound are
+# kept.
 _FIRST_SLACK = 0.01
 _INFEASIBLE, _OUT_OF_TIME = 2, 1  # Scipy's codes.
 
@@ -84,6 +86,7 @@ def _eliminate(
             continue
         gone.add(variable)
         neighbours = tuple(sorted(adjacent[variable]))
+        # Sum the variable's tables into [*neighbours' options, own options], then minimise it out.
         joint = cost.pop((variable,), np.zeros(sizes[variable]))
         for other in neighbours:
             table = (
@@ -100,6 +103,8 @@ def _eliminate(
 
 
 class _Program:
+    """The 0-1 program in the form that scipy's HiGHS takes: a cost, choice rows and load rows."""
+
     def __init__(self, sizes: Sequence[int], sums: Sequence[Tables]) -> None:
         """`sums` are the cost, and then the loads."""
         from scipy import sparse
@@ -147,6 +152,7 @@ class _Program:
         )
 
     def cheapest(self, limit: float, deadline: float) -> Answer:
+        """Solve the linear relaxation, then the integer program on ever more of its columns."""
         from scipy.optimize import linprog
 
         if not self._variables:

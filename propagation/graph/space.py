@@ -27,6 +27,8 @@ Groups = tuple[tuple[int, ...], ...]  # Of mesh axes. The axes of a group make t
 
 
 class Space:
+    """The variables of a graph, their options, and the tables of time and memory over those."""
+
     def __init__(self, graph: Graph, annotations: Annotations, optimizer_states: int) -> None:
         self.graph, self.annotations = graph, annotations
         self.nodes: list[Node] = []  # The first of each variable.
@@ -50,17 +52,20 @@ class Space:
         self._menus = menus_of(self.nodes, self._edges, self._fixed)
         self._reshard_seconds = cache(reshard_seconds)
 
+        # Allocations whose sizes follow from the same variables share one term, which is priced
+        # once.
         allocations = allocations_of(graph, optimizer_states)
         terms: dict[Edge | tuple[int, int], int] = {}
         self._starts, self._stops, self._copies, self._term_of = np.array(
             [
-                (b.start, b.stop, b.copies, terms.setdefault(self._term(b), len(terms)))
-                for b in allocations
+                (a.start, a.stop, a.copies, terms.setdefault(self._term(a), len(terms)))
+                for a in allocations
             ]
         ).T
         self._terms = list(terms)
 
     def _term(self, allocation: Allocation) -> Edge | tuple[int, int]:
+        """What decides an allocation's size: a variable's result, or the two ends of an edge."""
         result = self.variable[allocation.value.node], allocation.value.index
         if allocation.reader is None:
             return result
@@ -118,6 +123,7 @@ class Space:
         return [choice, *(other for other in others if effect(other) == effect(choice))]
 
     def time_tables(self, options: Options) -> Tables:
+        """Seconds by option: a vector for each op, and a matrix for each edge's reshard."""
         tables = Tables()
         for variable, node in enumerate(self.nodes):
             if node.role is Role.OP:
@@ -159,6 +165,7 @@ def _term_table(
 
 
 def _edge_table(edge: Edge, options: Options, price: Callable[[Spec, Spec], float]) -> np.ndarray:
+    """[producer's options, reader's options]: the price of resharding between the two."""
     sources = [strategy.output_specs[edge.result] for strategy in options[edge.producer]]
     targets = [strategy.input_specs[edge.slot] for strategy in options[edge.reader]]
     return np.array([[price(source, target) for target in targets] for source in sources])

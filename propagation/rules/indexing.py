@@ -12,6 +12,10 @@ from tshard.propagation.rules.dims import EXTRA, LETTERS, along, broadcast, lett
 
 @rule("gather")
 def gather(call: Call) -> Rule | None:
+    """The index and the result share all dims. The source shares those that are not indexed.
+
+    A dim in which the index is shorter than the source stays whole: their shards would not line up.
+    """
     source, index = call.self, call.index
     if source.ndim != index.ndim:
         return None
@@ -30,6 +34,7 @@ def scatter(call: Call) -> Rule | None:
 
 @rule("index_select")
 def index_select(call: Call) -> Rule:
+    """The selected dim stays whole in the source, but the indices, and so the picks, may be cut."""
     dims = letters(call.self.ndim, wrap_dims(call.dim, call.self.ndim))
     picks = EXTRA if call.self.ndim and call.index.ndim else ""
     return Rule([dims, [picks] * call.index.ndim], [[dim or picks for dim in dims]])
@@ -54,6 +59,7 @@ def index(call: Call) -> Rule | None:
     dims, values = letters(source.ndim, indices), call.get("values")
     writes, whole = values is not None, call.results[0]
     picked_shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in indices.values())))
+    # A write keeps its indices whole, since any of them may point into any rank's copy.
     picked: list[Dim] = [
         "" if writes else LETTERS[source.ndim + i] for i in range(len(picked_shape))
     ]

@@ -27,6 +27,8 @@ def is_pointwise_foreach(op: Op) -> bool:
     "_amp_foreach_non_finite_check_and_unscale _fused_adagrad _fused_adam _fused_adamw _fused_sgd"
 )
 def each_pointwise(call: Call) -> list[Part] | None:
+    """One elementwise rule for each index of the lists, so each parameter keeps its own layout."""
+    # The indices of the operands that belong to each argument.
     columns: dict[str, list[int]] = {}
     for operand, name in enumerate(call.owners):
         columns.setdefault(name, []).append(operand)
@@ -48,6 +50,7 @@ def each_pointwise(call: Call) -> list[Part] | None:
 
 @rule("_foreach_max _foreach_norm _foreach_powsum")
 def each_reduced(call: Call) -> list[Part] | None:
+    """Each tensor reduces to a scalar of its own, which is pending if the tensor is sharded."""
     name = call.schema.name
     kinds = {"_foreach_max": Partial("max"), "_foreach_powsum": SUM}
     reduction = kinds.get(name) or norm_reduction(call.ord)

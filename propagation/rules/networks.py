@@ -12,6 +12,7 @@ NO_REDUCTION, MEAN = 0, 1  # Torch's codes for a loss's `reduction`.
 
 @rule("_fused_rms_norm _fused_rms_norm_backward native_layer_norm native_layer_norm_backward")
 def layer_norm(call: Call) -> Rule | None:
+    """By row, which needs no communication, or by feature, which exchanges each row's moments."""
     if call.input.numel == 0:
         return None
     ndim = call.input.ndim
@@ -66,6 +67,7 @@ def embedding(call: Call) -> Rule:
 
 @rule("embedding_dense_backward")
 def embedding_backward(call: Call) -> Rule:
+    """With the tokens sharded, the table's gradient is a pending sum. Its rows `V` may be cut."""
     if call.scale_grad_by_freq:  # Counting how often each row occurs takes all the indices.
         batch = [""] * call.indices.ndim
         return Rule([[*batch, "H"], batch], [["", "H"]])

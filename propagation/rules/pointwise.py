@@ -43,6 +43,7 @@ def is_pointwise(op: Op) -> bool:
 def elementwise(
     operands: Sequence[Spec], results: Sequence[Spec], linear: Sequence[Linear] = ()
 ) -> Rule:
+    """The rule in which every dim of the result is a factor, and a broadcast dim stays whole."""
     shape = (results or operands)[0].shape
     dims = letters(len(shape))
     inputs = [broadcast(spec.shape, dims, shape) for spec in operands]
@@ -56,6 +57,7 @@ def pointwise(call: Call) -> Rule:
 
 
 def _linearity(call: Call) -> list[Linear]:
+    """Which pending reductions pass through: any through an exact copy, sums through additions."""
     name, operands, dtype = call.schema.name, call.operands, call.results[0].dtype
     everything = tuple(range(len(operands)))
     unchanged = all(spec.dtype == dtype for spec in operands)
@@ -68,6 +70,7 @@ def _linearity(call: Call) -> list[Linear]:
 
 
 def _is_additive(call: Call) -> bool:
+    """Whether the op of a sum is the sum of the op of its terms, in floating point too."""
     name, count = call.schema.name, len(call.operands)
     # A term can be far larger than its sum, and fp16 has no room to scale it.
     may_scale = all(spec.shard_dtype != torch.float16 for spec in call.operands)
@@ -91,6 +94,7 @@ def log_sigmoid(call: Call) -> Rule | None:
 
 @rule("empty_like full_like ones_like zeros_like")
 def like(call: Call) -> Rule:
+    """The new tensor is laid out like the old one, whose values are never read."""
     dims = letters(call.self.ndim)
     return Rule([dims], [dims], unread=[0])
 

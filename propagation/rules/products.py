@@ -1,4 +1,8 @@
-"""Matrix products, convolutions and attention."""
+"""Matrix products, convolutions and attention.
+
+For `mk,kn->mn`, sharding `m` is data or sequence parallel, sharding `n` is column parallel, and
+sharding `k` is row parallel, which leaves a pending sum.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ def product(call: Call) -> Rule:
 
 @rule(" ".join(_PRODUCTS_WITH_BIAS))
 def product_with_bias(call: Call) -> Rule:
+    """`bias + product`. With `k` sharded the bias is an addend, so that it counts once."""
     bare = Rule.einsum(_PRODUCTS_WITH_BIAS[call.schema.name])
     bias = broadcast(call.self.shape, bare.outputs[0], call.results[0].shape)
     if call.schema.name == "_addmm_activation":  # It needs the whole sum.
@@ -52,6 +57,7 @@ def scaled_product(call: Call) -> Rule | None:
     ]
     if len(scales) != 2 or list(call.get("contraction_dim", ())) not in ([], [1, 0]):
         return None
+    # The fp8 kernels need both sizes to be multiples of 16, so shards are cut in such units.
     k, n = (
         (name, 16) if size % 16 == 0 else "" for name, size in zip("kn", right.shape, strict=True)
     )
@@ -96,6 +102,7 @@ def convolution(call: Call) -> Rule | None:
         return None
     windowed = windowed_dims(call, 2)
     space = ["xyz"[dim - 2] if dim in windowed else "" for dim in range(2, weight.ndim)]
+    # The channels: input `i` and output `o`. A grouped convolution is cut only between groups `g`.
     read: Dim = "i"
     written: Dim = "o"
     kernel: list[Dim] = ["i", "o"] if call.transposed else ["o", "i"]
@@ -129,6 +136,8 @@ def attention(call: Call) -> Rule | list[Part] | None:
     by_head: dict[int, Dim] = {shared: "h" * (shared > 1)}
     by_head[heads] = [name for name, size in sizes.items() if size > 1]
 
+    # Operands and results alike are [B, H, ...]. Positions stay whole here: `context.py` shards
+    # those.
     def dims(spec: Spec) -> list[Dim]:
         if spec.ndim < 3:  # Seeds, sequence lengths, and masks that all heads share.
             return [""] * spec.ndim

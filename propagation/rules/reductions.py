@@ -18,6 +18,7 @@ from tshard.propagation.rules.dims import (
     wrap_dims,
 )
 
+# How the ranks' results of each op combine. A mean is a sum of weighted means; see `tshard.local`.
 _KINDS = {
     name: Partial(reduce_op)
     for reduce_op, names in {
@@ -40,6 +41,7 @@ ACCUMULATING = f"""
 
 
 def reduced_dims(call: Call) -> set[int]:
+    """The dims that the call reduces, counted from the front."""
     ndim, dim = call.operands[0].ndim, call.get("dim")
     # An empty list means every dim, except to `any` and `all`.
     if dim is None or (dim in ([], ()) and call.schema.name not in ("any", "all")):
@@ -54,6 +56,7 @@ def _after(call: Call, reduced: Collection[int]) -> list[list[Dim]]:
 
 
 def norm_reduction(order: float) -> Partial | None:
+    """How the norms of shards combine into the whole's. Those of a finite negative order do not."""
     if math.isinf(order):
         return Partial("max" if order > 0 else "min")
     return SUM if order == 0 else Partial("norm", order) if order > 0 else None
@@ -61,6 +64,7 @@ def norm_reduction(order: float) -> Partial | None:
 
 @rule("all amax amin any count_nonzero linalg__powsum mean nansum prod sum")
 def pending(call: Call) -> Rule:
+    """Each rank reduces its shard. Along a sharded dim, that is its term of a pending result."""
     name, source = call.schema.name, call.self
     is_linear = name in ("sum", "mean") and is_exact_cast(source.dtype, call.results[0].dtype)
     return Rule(
@@ -80,6 +84,7 @@ def vector_norm(call: Call) -> Rule:
 
 @rule("max min")
 def extreme(call: Call) -> Rule | None:
+    """`max` and `min` of everything stay pending. Along a dim they also need the winner's index."""
     if len(call.operands) > 1:
         return None
     return pending(call) if call.get("dim") is None else by_statistics(call)
@@ -87,6 +92,7 @@ def extreme(call: Call) -> Rule | None:
 
 @rule("argmax argmin logsumexp std std_mean var var_mean")
 def by_statistics(call: Call) -> Rule:
+    """Reductions whose results do not simply combine, so ranks exchange statistics of each row."""
     reduced, source = reduced_dims(call), call.self
     compares = call.schema.name.endswith(("max", "min"))
     if not (compares or source.dtype.is_floating_point) or source.numel == 0:
@@ -114,6 +120,7 @@ def topk(call: Call) -> Rule:
 
 @rule("_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data")
 def softmax(call: Call) -> Rule:
+    """Any dim may be sharded. Along the softmax's own, ranks exchange each row's max and sum."""
     ndim = call.operands[0].ndim
     if not ndim or call.operands[0].numel == 0:
         return along(call, wrap_dims(call.dim, ndim))

@@ -31,6 +31,7 @@ def permute(call: Call) -> Rule:
 
 @rule("_unsafe_view view")
 def view(call: Call) -> Rule:
+    """A reshape regroups the factors. A view as another dtype keeps only dims of unchanged size."""
     source, result = call.self, call.results[0]
     if call.get("dtype") is None:
         return _regroup(source.shape, result.shape)
@@ -52,7 +53,11 @@ def unsqueeze(call: Call) -> Rule:
 
 
 def _regroup(old: Sequence[int], new: Sequence[int]) -> Rule:
-    """Write both shapes as products of the same factors, from the outermost inwards."""
+    """Write both shapes as products of the same factors, from the outermost inwards.
+
+    For [B, S, H * D] -> [B, S, H, D] that gives `ab(c*d)->abcd`, so a shard of the features becomes
+    a shard of the heads. Side 0 is the old shape, and side 1 the new.
+    """
     sides: list[list[list[str | int]]] = [[[] for _ in old], [[] for _ in new]]
     left = [list(old), list(new)]  # What is not yet accounted for of each dim.
     sizes: dict[str, int] = {}
@@ -93,6 +98,7 @@ def expand(call: Call) -> Rule:
 
 @rule("repeat")
 def repeat(call: Call) -> Rule | None:
+    """A dim that is tiled `count` times is `count` groups of the old dim, each sharded alike."""
     if 0 in call.repeats:
         return None
     lead = len(call.repeats) - call.self.ndim
@@ -122,6 +128,7 @@ def is_trimmed(call: Call) -> bool:
 
 @rule("slice")
 def slice_(call: Call) -> Rule:
+    """The sliced dim stays sharded if all or most of it is kept, or if the cuts are at blocks."""
     source, result = call.self, call.results[0]
     dim = call.dim % source.ndim
     size, length = source.shape[dim], result.shape[dim]
@@ -145,12 +152,14 @@ def split(call: Call) -> Rule:
 
 
 def _joins(call: Call) -> list[Linear]:
+    """Pending reductions pass through a concatenation if no operand is cast."""
     unchanged = all(spec.dtype == call.results[0].dtype for spec in call.operands)
     return [Linear(tuple(range(len(call.operands))), REDUCE_OPS)] * unchanged
 
 
 @rule("cat")
 def cat(call: Call) -> Rule:
+    """The inverse of `split`: the joined dim may be sharded within blocks that divide each part."""
     result = call.results[0]
     dim, dims = call.dim % result.ndim, letters(result.ndim)
     block = math.gcd(*(spec.shape[dim] for spec in call.operands if spec.ndim == result.ndim))

@@ -1,7 +1,13 @@
-"""Convolution, pooling, resampling and padding along a sharded dim.
+"""Spatial parallel by halo exchange: convolution, pooling, resampling and padding on a cut dim.
 
-A rank fetches the inputs around its own from whichever ranks hold them, in one all-to-all. Backward
-returns their gradients the same way. propagation/windows.py says which inputs those are.
+A rank holds one stretch of an image, such as [B, C, H/n, W]. Its results near the cut also read a
+few rows of its neighbours, the *halo*: [B, C, rows, W].
+
+    forward    one all-to-all fetches the halo from whichever ranks hold it
+    backward   one all-to-all returns the halo's gradient, which its holders add to their own; the
+               weight's gradient needs the halo fetched once more
+
+propagation/windows.py says which inputs a rank needs.
 """
 
 from __future__ import annotations
@@ -25,11 +31,13 @@ Box = dict[int, range]  # Along each dim that is cut, indices of the whole.
 
 
 def _held(spec: Spec, dims: Sequence[int], where: Coordinate) -> Box:
+    """The indices of `dims` that the rank at `where` holds."""
     spans = {dim: spec.spans(dim, where)[0] for dim in dims}
     return {dim: range(start, start + length) for dim, (_, start, length) in spans.items()}
 
 
 def _common(one: Box, other: Box) -> Box | None:
+    """The intersection of two boxes, or None if it is empty."""
     box = {
         d: range(max(a.start, other[d].start), min(a.stop, other[d].stop)) for d, a in one.items()
     }
@@ -37,6 +45,7 @@ def _common(one: Box, other: Box) -> Box | None:
 
 
 def _part(tensor: Tensor, covered: Box, box: Box) -> Tensor:
+    """A view of the indices `box`, in a tensor that holds the indices `covered`."""
     for dim, wanted in box.items():
         tensor = tensor.narrow(dim, wanted.start - covered[dim].start, len(wanted))
     return tensor
@@ -47,14 +56,24 @@ def _shape(like: Tensor, box: Box) -> list[int]:
 
 
 def _filled(like: Tensor, box: Box, value: Any = 0) -> Tensor:
-    """With its dims nested as in `like`, since kernels choose their result's order by that."""
+    """A new tensor for the indices `box`, filled with `value`.
+
+    Its dims are nested as in `like`, since kernels choose their result's order by that.
+    """
     order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
     nested = like.new_full([_shape(like, box)[dim] for dim in order], value)
     return nested.permute([order.index(dim) for dim in range(like.ndim)])
 
 
 class Halos:
-    """Who holds and who needs which inputs, among the ranks that share the cut `dims`."""
+    """Who holds and who needs which inputs, among the ranks that share the cut `dims`.
+
+    Attributes:
+        wanted: The results that this rank must end up with.
+        run: The window of inputs that it runs the op on.
+        made: The results that the op then gives, which include the `wanted` ones.
+        is_idle: Whether it wants no result. It must still give the others their halos.
+    """
 
     def __init__(self, site: Site, dims: Sequence[int], source: Spec, result: Spec) -> None:
         self.geometries = {dim: g for dim in dims if (g := windows.geometry_of(site.call, dim))}
@@ -67,6 +86,7 @@ class Halos:
         self.is_idle = not all(self.wanted.values())
         self.run = {dim: window.run for dim, window in own.items()}
         self.made = {dim: range(w.first, w.first + w.results) for dim, w in own.items()}
+        # All ranks work this out alike, so they agree on whether there is a collective at all.
         reaches_out = any(
             _common(needed, held) != needed
             for needed, held in zip(self._needed, self._held, strict=True)
@@ -110,8 +130,13 @@ class Halos:
         taken: list[Box | None],
         adds: bool,
     ) -> Tensor:
+        """Give each rank its box of `source`, and write or add the boxes `taken` into `target`.
+
+        `covered` and `filled` are the indices that `source` and `target` hold.
+        """
         pieces = [[_part(source, covered, box)] if box else [] for box in given]
         shapes = [[_shape(source, box)] if box else [] for box in taken]
+        # This rank's own piece does not go through the collective.
         kept, pieces[self._own], shapes[self._own] = pieces[self._own], [], []
         delivery = self._channel and Delivery(self._channel, pieces, shapes, source)
         arrived = delivery.wait() if delivery else pieces
@@ -124,11 +149,13 @@ class Halos:
         return tied(target, [delivery.received]) if delivery and is_unread else target
 
     def crop(self, result: Tensor) -> Tensor:
+        """Cut the `made` results down to the `wanted` ones."""
         if self.made == self.wanted:
             return result
         return _part(result, self.made, self.wanted).clone()
 
     def uncrop(self, shard: Tensor) -> Tensor:
+        """The backward of `crop`: zeros for the results that were cut off."""
         if self.made == self.wanted:
             return shard
         result = _filled(shard, self.made)
@@ -137,7 +164,7 @@ class Halos:
 
 
 def _renumbered(indices: Tensor, old: Sequence[range], new: Sequence[range]) -> Tensor:
-    """Max pooling's indices count through a box of the spatial dims."""
+    """Convert max pooling's flat indices from counting through the box `old` to the box `new`."""
     result, step = torch.zeros_like(indices), 1
     for source, target in zip(reversed(old), reversed(new), strict=True):
         result += (indices % len(source) + (source.start - target.start)) * step

@@ -11,7 +11,12 @@ from tshard.propagation.call import Call
 
 
 class Taps:
-    """The weights are torch's own: the op is run on combs, which have one tooth in any window."""
+    """Resampling along one dim as a weighted sum of `taps` neighbouring inputs for each result.
+
+    The weights are torch's own, found by running the op on *combs*. Comb `t` is 1 at the inputs
+    whose index is `t` modulo `taps`, and 0 elsewhere. A result reads just one tooth of each comb,
+    so its value there is that input's weight.
+    """
 
     def __init__(self, call: Call, dim: int, geometry: windows.Interpolating, wanted: range):
         self._call, self._dim, self._geometry, self._wanted = call, dim, geometry, wanted

@@ -1,4 +1,11 @@
-"""Layer norm and embedding, where their inner dim is sharded."""
+"""Norms whose features are sharded, and the vocabulary parallel embedding.
+
+layer norm, RMS norm   one all-gather of each row's moments, [3, rows]; in backward, one of two
+                       sums for each row, [2, rows]
+group norm             the same for each sample and group, where space is sharded
+embedding              each rank looks up the rows that it holds of [V/n, D], and zeros for the
+                       rest; the result is a pending sum, and backward needs no collective
+"""
 
 from __future__ import annotations
 
@@ -43,7 +50,9 @@ def layer_norm_backward(site: Site) -> Function | None:
     count, mask = math.prod(call.normalized_shape), [*call.output_mask, False][:3]
 
     def run(gradient: Tensor, shard: Tensor, shape: object, *rest: Any) -> Any:
-        mean, (rstd, weight, *_) = rest[0] if centred else None, rest[centred:]
+        # RMS norm's backward has no `mean` among its arguments.
+        mean = rest[0] if centred else None
+        rstd, weight, *_ = rest[1:] if centred else rest
         sums = None
         if mask[0]:
             own = norms.backward_stats(gradient, shard, ndims, mean, rstd, weight)
@@ -86,7 +95,10 @@ def group_norm(site: Site) -> Function | None:
 
 
 def check_range(site: Site, indices: Tensor, size: int, ignored: int | None = None) -> None:
-    """A masked lookup would pass over a bad index. On a GPU, asking would stall the stream."""
+    """Fail on an index outside the whole dim, which a masked lookup would silently pass over.
+
+    On a GPU, reading the answer would be a host sync, so the check is a device-side assert.
+    """
     if indices.is_meta or not indices.numel():
         return
     bad = (indices < 0) | (indices >= size)

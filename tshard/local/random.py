@@ -1,4 +1,8 @@
-"""Random fills whose values depend on an element's index in the whole, and never on the layout."""
+"""Random fills whose values depend on an element's index in the whole, and never on the layout.
+
+So a sharded initialisation or dropout matches one device's, given the same seed on every rank.
+Nothing is communicated, and every rank's generator advances as it would for the whole tensor.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +38,7 @@ def random_fill(site: Site) -> Function:
         if call.schema.name != "native_dropout":
             drawn = site.narrowed(site.op(whole, *args, **kwargs), spec, borrow=bool(call.written))
             return shard.copy_(drawn) if call.written else drawn
+        # Dropout of ones gives the scaled mask, of which this rank applies its part.
         noise, kept = site.op(torch.ones_like(whole), *args, **kwargs)
         return shard * site.narrowed(noise, spec, True), site.narrowed(kept, site.outputs[1])
 

@@ -59,7 +59,7 @@ def loss(site: Site) -> Function | None:
 
 @local("_foreach_max _foreach_norm _foreach_powsum", any_size=True)
 def each_reduced(site: Site) -> Function | None:
-    """Some of these refuse empty tensors."""
+    """Reduce each shard of a list, leaving out the empty ones, which some of these ops refuse."""
     held = [spec.numel == 0 or math.prod(spec.local_shape(site.here)) for spec in site.inputs]
     op = _in_shard_dtype(site) if len({spec.dtype for spec in site.inputs}) == 1 else site.op
     if all(held):

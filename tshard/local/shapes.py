@@ -55,6 +55,7 @@ def _trimming(site: Site) -> Function:
 
 @local("constant_pad_nd", any_size=True)
 def pad(site: Site) -> Function | None:
+    """Pad the whole dims locally. Padding a cut dim shifts its shards, by a halo exchange."""
     call, source = site.call, site.inputs[0]
     padded = {source.ndim - 1 - i // 2 for i, amount in enumerate(call.pad) if amount}
     cut = [dim for dim in sorted(padded) if source.axes_of(dim)]
@@ -84,6 +85,7 @@ def spatial(site: Site) -> Function | None:
 
 @local("slice", any_size=True)
 def slice_(site: Site) -> Function | None:
+    """Slice the shard, at this rank's share of the whole's bounds."""
     call, source = site.call, site.inputs[0]
     dim = call.dim % source.ndim
     if not source.axes_of(dim):
@@ -91,6 +93,7 @@ def slice_(site: Site) -> Function | None:
     if trims(call, source):
         return _trimming(site)
     site.fix_sizes(dim)
+    # The rule shards this dim only within equal blocks, so the bounds scale with the shard.
     size, held = source.shape[dim], source.local_shape(site.here)[dim]
     start = slice(call.start, call.end).indices(size)[0] * held // size
     length = site.outputs[0].local_shape(site.here)[dim]
@@ -109,6 +112,7 @@ def split(site: Site) -> Function:
 
 @local("convolution convolution_backward")
 def convolution(site: Site) -> Function:
+    """Convolve with this rank's groups and channels, and with halos if space is cut."""
     call, source, weight = site.call, site.input("input"), site.input("weight")
     changes: dict[str, Any] = {}
     if call.groups > 1:

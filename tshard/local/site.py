@@ -1,4 +1,9 @@
-"""One rank's view of a planned call, and the choice of the function that it runs."""
+"""One rank's view of a planned call, and the choice of the function that it runs.
+
+A local form has two stages. Its *builder*, registered with `@local`, runs once for each plan. It
+gets a `Site`, and returns the function that then runs on the shards at every call, or None if the
+op itself will do. So whatever depends only on layouts belongs in the builder.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +69,7 @@ def fuses(names: str) -> Callable[[Fuser], Fuser]:
 
 
 def form_of(call: Call) -> LocalForm | None:
+    """The op's local form, if it has one. A user's comes before the built-in one."""
     own = user_rules.get(call.op)
     if own and own.local:
         function = own.local
@@ -102,6 +108,7 @@ class Site:
         self.exchange_axes = self.strategy.exchange_axes
 
     def shape(self, spec: Spec) -> Shape:
+        """The shape of this rank's shard."""
         return spec.local_shape(self.here)
 
     def strides(self, spec: Spec) -> Shape:
@@ -122,9 +129,11 @@ class Site:
         return narrowed(whole, spec, self.here, borrow)
 
     def spans(self, spec: Spec, dim: int) -> list[Span]:
+        """The range that this rank holds of each factor of `dim`."""
         return [Span(*span) for span in spec.spans(dim % spec.ndim, self.here)]
 
     def input(self, name: str) -> Spec:
+        """The spec in which the op reads its argument of this name."""
         return self.inputs[self.call.owners.index(name)]
 
     @property
@@ -175,6 +184,7 @@ class Site:
 
 
 def identity(reduce_op: str, dtype: torch.dtype) -> float:
+    """The value that leaves a reduction unchanged, such as 0 for a sum and -inf for a max."""
     if reduce_op not in ("max", "min"):
         return int(reduce_op == "product")
     if dtype == torch.bool:
@@ -196,6 +206,7 @@ def function_for(call: Call, selection: Selection | None) -> Function:
 
 
 def function_at(site: Site) -> Function:
+    """The op's local form; or else the op itself, or a stand-in if this rank's shard is empty."""
     call = site.call
     form = form_of(call)
     function = form and form.build(site)

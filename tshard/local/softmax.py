@@ -1,4 +1,12 @@
-"""Softmax and classification loss along a sharded dim."""
+"""Softmax and cross-entropy along a sharded dim: vocabulary parallel, or loss parallel.
+
+The logits are [rows, V/n] on each of n ranks, and are never gathered.
+
+    softmax            one all-gather of each row's maximum and sum of exponentials, [2, rows]
+    its backward       one all-gather of a sum for each row, [rows]
+    nll_loss           the rank with the target's class has the loss; the result is a pending sum
+    both backwards     fused, with no collective, and without building the one-hot gradient
+"""
 
 from __future__ import annotations
 
@@ -73,6 +81,7 @@ def nll_loss(site: Site) -> Function | None:
         weights = _class_weights(site, target, weight, shard)
         losses = torch.zeros_like(weights)
         if shard.shape[-1]:
+            # Only the rank that holds a target's class picks it. The others' terms are zero.
             column, held = to_local(target, spans)
             picked = shard.gather(-1, column.unsqueeze(-1)).squeeze(-1)
             losses = (-picked * weights).where(held & (target != call.ignore_index), 0)
@@ -80,6 +89,7 @@ def nll_loss(site: Site) -> Function | None:
             return losses, weights.new_zeros(())
         loss, total = losses.sum(), weights.sum()
         if site.exchange_axes:
+            # The samples are sharded, and a mean divides by the total weight of all ranks'.
             loss, total = site.stack(torch.stack([loss, total])).sum(0)
         return (loss / total if call.reduction == MEAN else loss), total.clone()
 
@@ -101,6 +111,7 @@ class PickedGradient(Deferred):
         self.target, self.picked, self.spans = target, picked, spans
 
     def __call__(self) -> Tensor:
+        """Build the dense gradient, for a reader that has no fused form."""
         gradient = self.like.new_zeros(self.shape)
         if not gradient.numel():
             return gradient
@@ -110,11 +121,13 @@ class PickedGradient(Deferred):
         return gradient if self.uniform is None else gradient.add_(self.uniform.unsqueeze(-1))
 
     def smoothed(self, uniform: Tensor) -> PickedGradient:
+        """This gradient, plus `uniform[row]` at every class."""
         total = copy.copy(self)
         total.uniform = uniform if self.uniform is None else self.uniform + uniform
         return total
 
     def through_log_softmax(self, log_probs: Tensor, dtype: torch.dtype) -> Tensor:
+        """The gradient of the logits, in one pass over `log_probs`."""
         return softmax.cross_entropy_backward(
             log_probs, log_probs.ndim - 1, self.target, self.picked, self.spans, dtype, self.uniform
         )
@@ -130,7 +143,7 @@ def nll_loss_backward(site: Site) -> Function | None:
     def run(gradient: Tensor, shard: Tensor, target: Tensor, weight: Any, *rest: Any) -> Deferred:
         picked = -gradient * _class_weights(site, target, weight, shard)
         if call.reduction == MEAN:
-            picked = picked / rest[-1]
+            picked = picked / rest[-1]  # The op's `total_weight`.
         picked = picked.where(target != call.ignore_index, 0)
         return PickedGradient(shard, target.clone(), picked, spans)
 
@@ -153,6 +166,7 @@ def add_smoothing(site: Site, deferred: int) -> Function | None:
     if call.written or call.kwargs or len(call.operands) != 2:
         return None
     own, other = call.operands[deferred], call.operands[1 - deferred]
+    # A last stride of 0 shows that the other gradient is the same at every class.
     if (other.shape, other.dtype, other.strides[-1:]) != (own.shape, own.dtype, (0,)):
         return None
     return lambda *args: args[deferred].smoothed(args[1 - deferred][..., :1].sum(-1))

@@ -1,4 +1,9 @@
-"""Reductions along a sharded dim: statistics of each shard, one small gather, and a merge."""
+"""Reductions along a sharded dim: statistics of each shard, one small all-gather, and a merge.
+
+logsumexp            each row's maximum and sum of exponentials, [2, rows]
+var, std             each row's count, mean and summed squares, [3, rows]
+argmax, max, topk    each row's best k values with their indices in the whole, [rows, k] twice
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,7 @@ from tshard.propagation.rules.reductions import reduced_dims
 
 
 def _as_result(site: Site, rows: Tensor, index: int = 0) -> Tensor:
+    """Merged statistics in the shape and dtype of one of the op's results."""
     spec = site.outputs[index]
     return rows.reshape(site.shape(spec)).to(spec.dtype, copy=True)
 
@@ -53,21 +59,16 @@ def _best(
     site: Site, values: Tensor, indices: Tensor, k: int, largest: bool
 ) -> tuple[Tensor, Tensor]:
     """The best k of all ranks' candidates along the last dim. Ties go to the lowest index."""
+    # An all-gather takes equal parts, so a rank with fewer than k candidates pads.
     padding = (0, k - values.shape[-1])
     values = torch.nn.functional.pad(values, padding)
     indices = torch.nn.functional.pad(indices, padding, value=-1)
     indices = indices.masked_fill_(indices < 0, _NOWHERE)
+    # Values and indices differ in dtype. As bytes they share one collective.
     as_bytes = [part.flatten().contiguous().view(torch.uint8) for part in (indices, values)]
     gathered = site.stack(torch.cat(as_bytes)).split([len(part) for part in as_bytes], 1)
-    indices, values = (
-        data.flatten()
-        .clone()
-        .view(like.dtype)
-        .view(len(data), *like.shape)
-        .movedim(0, -2)
-        .flatten(-2)
-        for data, like in zip(gathered, (indices, values), strict=True)
-    )
+    indices, values = _candidates(gathered[0], indices), _candidates(gathered[1], values)
+    # Sort by index first, so that the choice below breaks ties by it.
     indices, order = indices.sort(dim=-1)
     values = values.gather(-1, order)
     if site.call.schema.name == "topk":
@@ -79,6 +80,13 @@ def _best(
         values = values.where(indices != _NOWHERE, values[..., :1])
         order = (values.max if largest else values.min)(-1, keepdim=True)[1]
     return values.gather(-1, order), indices.gather(-1, order)
+
+
+def _candidates(gathered: Tensor, own: Tensor) -> Tensor:
+    """From [ranks, bytes] to [*rows, ranks * k], given this rank's own [*rows, k] candidates."""
+    aligned = gathered.flatten().clone()  # A view as a wider dtype needs an aligned start.
+    by_rank = aligned.view(own.dtype).view(len(gathered), *own.shape)
+    return by_rank.movedim(0, -2).flatten(-2)
 
 
 def _lengths_along(site: Site, dim: int) -> list[int]:

@@ -24,6 +24,7 @@ from tshard.propagation.topology import Topology
 
 FORMAT, VERSION = "tshard-plan", 1
 
+# Limits on what is read, so that a damaged or hostile file cannot take all memory or time.
 _MOST_BYTES = 16 << 20
 _LONGEST_FIELD = 1000
 _MOST_AXES = 16

@@ -26,7 +26,7 @@ from tshard.propagation.placements import Layout
 from tshard.propagation.strategies import Strategy
 from tshard.propagation.topology import Topology
 
-TIME_LIMIT = 40.0
+TIME_LIMIT = 40.0  # The default seconds of search.
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -34,7 +34,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def on_first_rank(mesh: Topology, work: Callable[[], PlanRecord]) -> PlanRecord:
-    """A time limit makes a search differ from run to run, so one rank's outcome goes to all."""
+    """Run `work` on the mesh's first rank, and give all ranks its plan or its exception.
+
+    A time limit makes a search differ from run to run, so ranks cannot each search for themselves.
+    """
     if not isinstance(mesh, Mesh):
         return work()
     if mesh.coordinate is None:
@@ -55,6 +58,7 @@ def on_first_rank(mesh: Topology, work: Callable[[], PlanRecord]) -> PlanRecord:
 
 
 def _portable(error: Exception) -> Exception:
+    """The error, or a stand-in with its text if it does not survive pickling."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
         return copy
@@ -99,6 +103,7 @@ def solve(
 def summarise(
     captured: Capture, strategies: Mapping[Node, Strategy], status: str, optimizer_states: int
 ) -> Solution:
+    """The predictions for a graph under these strategies, with the strategies encoded as text."""
     graph = captured.graph
     notes = Counter(fallbacks(graph, strategies))
     return Solution(
@@ -113,6 +118,7 @@ def summarise(
 
 
 def _annotations(captured: Capture, layouts: Mapping[str, Layout]) -> dict[Node, Layout]:
+    """The nodes whose layouts are fixed: the user's, and buffers and constants, as replicated."""
     graph = captured.graph
     whole = as_placements(None, graph.mesh)
     given = {n: layouts[n.name] for n in graph.with_role(Role.PARAMETER) if n.name in layouts}

@@ -33,7 +33,8 @@ _MOVES: list[tuple[Placement, Placement]] = [
     (SUM, REPLICATE),
     (Shard(0), Shard(1)),
 ]
-_SMALLEST_BYTES = 4 << 10
+_SMALLEST_BYTES = 4 << 10  # No smaller transfer is timed.
+# How often each transfer is timed, and the most calls in one timing.
 _TRIALS, _MOST_CALLS = 9, 10
 _LINKS = {"across_hosts": "Across hosts", "within_host": "Within a host"}  # By mesh axis.
 

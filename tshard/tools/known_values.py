@@ -14,7 +14,7 @@ from tshard.core.tensor import ShardedTensor, shard_of, spec_of
 from tshard.propagation.call import leaves, map_leaves
 from tshard.propagation.schemas import Op, schema_of
 
-_MOST_KNOWN_BYTES = 32 << 20
+_MOST_KNOWN_BYTES = 32 << 20  # A larger result is not computed for real.
 aten = torch.ops.aten
 _READS = aten._local_scalar_dense.default, aten.equal.default
 

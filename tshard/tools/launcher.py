@@ -21,9 +21,9 @@ from typing import NoReturn
 
 from tshard.tools.worker import serve_rank
 
-START_SECONDS = 120.0
-_EXIT_SECONDS = 3.0
-_MESSAGE_BYTES = 16
+START_SECONDS = 120.0  # How long to wait for the launcher's answer, or for new ranks to start.
+_EXIT_SECONDS = 3.0  # How long to wait for the launcher to exit by itself.
+_MESSAGE_BYTES = 16  # Each request and answer is one number, padded to this width.
 _LAUNCHER_ENV = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",

@@ -1,4 +1,9 @@
-"""Transfers in eager mode: local moves and exchanges, in their planned order."""
+"""Transfers in eager mode: local moves and exchanges, in their planned order.
+
+`propagation.transfers` plans the steps. Here each becomes a *stage* that is built once and run
+often: a `LocalMove` if it needs no other rank, and else an `Exchange`, which has one collective.
+All sizes come from specs, so none has to be read from the device.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +34,14 @@ class LocalMove:
         self.dtype = target.shard_dtype
         self.shape, self.strides = target.local_shape(coordinate), target.local_strides(coordinate)
         self.regions = overlap(source, coordinate, target, coordinate)
+        # When a replicated value becomes a pending sum, the first rank keeps it and the others hold
+        # zeros.
         self.neutral = None
         for axis in target.partial_axes:
             kind = partial_on(target, axis)
             if kind is not source.placements[axis] and coordinate[axis] and self.neutral is None:
                 self.neutral = NEUTRAL.get(kind.reduce_op)
+        # If the target is a plain slice of the source: the `narrow` calls that give it as a view.
         self.narrowings = None
         if len(self.regions) == 1 and source.shard_dtype == target.shard_dtype:
             pieces, held = self.regions[0], source.local_shape(coordinate)
@@ -46,6 +54,7 @@ class LocalMove:
         self._copy = lru_cache(4)(partial(local_copy, self.regions, target_strides=self.strides))
 
     def __call__(self, local: Tensor, borrow: bool = False) -> Tensor:
+        """The target's shard. With `borrow` it may be a view of `local`."""
         if borrow and self.narrowings is not None and self.neutral is None:
             for narrowing in self.narrowings:
                 local = local.narrow(*narrowing)
@@ -95,6 +104,7 @@ class Transfer:
         borrow: bool,
         donate: bool,
     ) -> list[Tensor]:
+        """Run stages to their end. A stage's `members` index the shards that it moves."""
         ours = set(range(len(shards)) if donate else ())  # Buffers that nobody else can see.
         for members, stage in stages:
             if isinstance(stage, LocalMove):
@@ -185,6 +195,7 @@ _GONE = torch.empty(0, device="meta")
 
 @lru_cache(maxsize=1024)
 def transfer_of(*moves: tuple[Spec, Spec]) -> Transfer:
+    """The transfer for these (source, target) pairs, built once."""
     return Transfer(moves)
 
 

@@ -1,4 +1,11 @@
-"""One collective in eager mode, with the kernels that pack for it and unpack after it."""
+"""One collective in eager mode, with the kernels that pack for it and unpack after it.
+
+    shards --pack--> flat send buffer --collective--> flat receive buffer --unpack--> shards
+
+`wire` says where each element lies in the buffers. The pack is skipped if a shard already lies as
+its buffer would, and the unpack if the targets can be views of what arrived. A tensor that needs
+neither, nor any flattening, travels *bare*, in its own shape.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +29,7 @@ from tshard.transfer.wire import Wire
 
 
 class Exchange:
-    """Steps that share one collective."""
+    """Steps that share one collective, with all that can be worked out before the data is known."""
 
     def __init__(self, steps: tuple[Step, ...], mesh: Mesh, coordinate: Coordinate) -> None:
         first = steps[0]
@@ -43,7 +50,10 @@ class Exchange:
         self._bare_strides = self._find_bare_strides(first.source.local_shape(coordinate))
 
     def _find_bare_strides(self, held: Shape) -> Shape | None:
-        """With these a source travels in its own shape, and what arrives is the target itself."""
+        """The strides with which a source can travel bare, or None if it never can.
+
+        It then travels in its own shape, and what arrives is the target itself.
+        """
         (shape, strides), first = self.geometry[0], self.steps[0]
         is_as_sent = self.scale == 1 and self.wire_dtype is self.dtype and first.source.is_even
         if len(self.steps) > 1 or not (is_as_sent and held and strides == dense_strides(shape)):
@@ -70,6 +80,7 @@ class Exchange:
         if len(sources) > 1 and len({source.dtype for source in sources}) > 1:
             sources = [source.to(self.wire_dtype) for source in sources]  # A pack reads one dtype.
         strides, first = tuple(map(Tensor.stride, sources)), sources[0]
+        # An all-reduce overwrites its buffer; the other collectives only read it.
         may_use = may_write if self._sums else may_read
         is_bare = strides[0] == self._bare_strides and first.dtype is self.wire_dtype
         if is_bare and not first.is_meta:  # A dry run would take a term's clone for the sum.
@@ -92,6 +103,7 @@ class Exchange:
         return self._send(sent, channel, is_bare)
 
     def _send(self, sent: Tensor, channel: Channel, is_bare: bool) -> Callable[[], list[Tensor]]:
+        """Issue the collective. `reduced` notes whether the back end has summed the terms."""
         reduced = False
         if self._sums:
             received, reduced = sent, True
@@ -103,7 +115,7 @@ class Exchange:
         elif self._gathers:
             received = sent.new_empty(self.geometry[0][0] if is_bare else self.receive_size)
             work = channel.all_gather(received, sent)
-        else:
+        else:  # Any terms arrive unreduced, and the unpack combines them in rank order.
             received = sent.new_empty(self.receive_size)
             counts = self.wire.receive_counts, self.wire.send_counts
             work = channel.all_to_all(received, sent, counts)
@@ -112,9 +124,11 @@ class Exchange:
         return partial(self._finish, work, sent, received, reduced)
 
     def _finish(self, work: Work, sent: Tensor, received: Tensor, reduced: bool) -> list[Tensor]:
+        """Wait for the collective, and turn its buffer into the target shards."""
         work.wait()  # `sent` had to live until now.
         unpack, offsets = self._unpack(reduced)
         targets = []
+        # The targets lie ready in the buffer, so views of it will do.
         if offsets is not None and self.wire_dtype == self.dtype:
             if self.scale != 1:
                 received.mul_(self.scale)
@@ -141,7 +155,11 @@ def _arrived(work: Work, sent: Tensor, received: Tensor) -> list[Tensor]:
 
 
 def _sum_in_rank_order(buffer: Tensor, channel: Channel) -> Work:
-    """An all-reduce whose result does not depend on the algorithm that the back end picks."""
+    """An all-reduce whose result does not depend on the algorithm that the back end picks.
+
+    An all-to-all gives each rank all terms of one part. It sums those in rank order, and an
+    all-gather shares the sums.
+    """
     buffer, channel = buffer.view(-1), channel._replace(steps=(), lane=None)
     ranks, size = channel.ranks, buffer.numel()
     block = -(-size // ranks)

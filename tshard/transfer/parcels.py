@@ -1,4 +1,8 @@
-"""Pieces of tensors that go from rank to rank by no change of layout: halos, for one."""
+"""Collectives for pieces of tensors that move without a change of layout.
+
+Spatial parallel sends its halos this way, and context parallel its chunks of keys and values. Each
+works both in eager mode and in a traced graph.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +49,7 @@ class Delivery:
             self._work = channel.all_to_all(self.received, self._sent, counts)
 
     def wait(self) -> list[list[Tensor]]:
+        """For each rank, the pieces that it sent to this one, in the `incoming` shapes."""
         self._work.wait()
         sizes = [math.prod(shape) for shapes in self._shapes for shape in shapes]
         flat = iter(self.received.split_with_sizes(sizes) if sizes else ())
@@ -52,12 +57,15 @@ class Delivery:
 
 
 def tied(result: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """A graph would drop a collective on just those ranks that do not read what it brings."""
+    """`result`, which in a traced graph now also depends on `others`. Eager mode needs no tie.
+
+    A graph would else drop a collective on just those ranks that do not read what it brings.
+    """
     return graph_ops.after(result, others) if others and dynamo.is_traced(result) else result
 
 
 def start_gather(channel: Channel, part: Tensor) -> Callable[[], Tensor]:
-    """The function waits, and gives every rank's part along a new first dim."""
+    """Start an all-gather. The function returned waits, and gives [ranks, *part.shape]."""
     if dynamo.is_traced(part) or not part.numel():
         gathered = channel.stack(part)
         return lambda: gathered

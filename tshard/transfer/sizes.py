@@ -93,10 +93,12 @@ def dense_strides(shape: Sizes, spec: Spec) -> Sizes:
 
 
 def nested(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The tensor with its dims permuted into `order`, outermost first."""
     return tensor if list(order) == sorted(order) else tensor.permute(*order)
 
 
 def unnested(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The inverse of `nested`."""
     return nested(tensor, [order.index(dim) for dim in range(len(order))])
 
 

@@ -36,6 +36,8 @@ class Held(NamedTuple):
 
 
 class _Runs(NamedTuple):
+    """`repeats` runs of `length` indices along one dim, which begin `step` apart."""
+
     start: int
     step: int
     repeats: int
@@ -52,7 +54,11 @@ def _here(spec: Spec) -> Coordinate:
 
 
 class _Move:
-    """One tensor's part in a step."""
+    """One tensor's part in a step.
+
+    The step was planned for the example's sizes. A symbolic dim is cut only at multiples of a
+    *grain*, so an index of the example scales to any size that the guards allow.
+    """
 
     def __init__(self, held: Held, step: Step) -> None:
         self.step, self.shard, self.here = step, held.shard, _here(step.source)
@@ -105,6 +111,7 @@ class _Move:
         )
 
     def take(self, region: Region) -> Tensor:
+        """A region of this rank's shard: a view where it is one run, and else a copy."""
         part, held = self.shard, self.step.source.local_shape(self.here)
         for dim, along in enumerate(region):
             if len(along) > 1 or along[0].repeats > 1:
@@ -115,12 +122,14 @@ class _Move:
         return part
 
     def message(self, receiver: Coordinate) -> Tensor:
+        """What this rank gives another, flat, with its dims nested as in the source."""
         regions = self.regions(self.here, receiver)
         if regions is None:
             return self.shard.new_empty(0)
         return sizes.nested(self.take(regions[0]), self.order).reshape(-1)
 
     def shaped(self, flat: Tensor, lengths: Sequence[Any]) -> Tensor:
+        """The inverse of the flattening in `message`."""
         return sizes.unnested(flat.view([lengths[dim] for dim in self.order]), self.order)
 
     @property
@@ -172,6 +181,7 @@ def _move_locally(move: _Move) -> Held:
     joining = [a for a in target.partial_axes if target.placements[a] is not source.placements[a]]
     neutral = NEUTRAL.get(partial_on(target, joining[0]).reduce_op) if joining else None
     if neutral is not None:
+        # Every rank traces the same ops, and only a constant says which one keeps the value.
         is_first = not any(move.here[axis] for axis in joining)
         keeps = part.new_full((), is_first, dtype=torch.bool)
         part = torch.where(keeps, part, part.new_full((), neutral))
@@ -179,6 +189,7 @@ def _move_locally(move: _Move) -> Held:
 
 
 def _exchange(moves: Sequence[_Move]) -> list[Held]:
+    """Pack the moves into one flat buffer, run their functional collective, and unpack."""
     step, here = moves[0].step, moves[0].here
     mesh, kind, peers = mesh_in(step.source), step.collective, step.peers(here)
     channel = Channel(mesh, step.axes, "a compiled graph")
@@ -247,6 +258,7 @@ def _unpack(
 
 
 def _reduced(terms: list[Tensor], step: Step) -> Tensor:
+    """Combine the terms that arrived for one region, in rank order and in at least fp32."""
     kind = step.reduction
     if len(terms) == 1 or kind is None:
         return terms[0]

@@ -30,10 +30,12 @@ class Side(NamedTuple):
 
 
 def _shape(region: SharedRegion) -> Shape:
+    """A region's shape, with two dims for each of the tensor's: its runs, and their length."""
     return tuple(size for piece in region for size in (piece.repeats, piece.length))
 
 
 def _in_shard(places: Sequence[tuple[int, int]], strides: Shape) -> Side:
+    """Where a region lies in a shard, from the (start, step) of its runs along each dim."""
     pairs = list(zip(places, strides, strict=True))
     return Side(
         sum(start * stride for (start, _), stride in pairs),
@@ -84,6 +86,7 @@ class Wire:
     def __init__(self, steps: Sequence[Step], coordinate: Coordinate) -> None:
         self.steps, self._here, first = steps, coordinate, steps[0]
         self.target_strides = [step.target.local_strides(coordinate) for step in steps]
+        # How each tensor's regions nest their doubled dims in a message. See `Side`.
         self._orders = [
             [2 * dim + half for dim in stride_order(step.source.strides) for half in (0, 1)]
             for step in steps
@@ -93,6 +96,7 @@ class Wire:
 
         sums = first.collective is Collective.ALL_REDUCE
         gathers = first.collective is Collective.ALL_GATHER
+        # An all-reduce has one message, in place. An all-gather sends the same message to all.
         self._senders = [coordinate] if sums else first.peers(coordinate)
         self._receivers = [coordinate] if sums or gathers else self._senders
 
@@ -115,6 +119,7 @@ class Wire:
         self.is_padded = self.send_counts != self._unpadded_counts
 
     def _lay_out(self, message: Message, start: int) -> list[tuple[int, SharedRegion, Side]]:
+        """Place a message's regions from `start` on: each one's tensor, itself, and its place."""
         placed = []
         for tensor, regions in enumerate(message):
             for region in regions:
@@ -156,6 +161,7 @@ class Wire:
         return boxes
 
     def pack(self, source_strides: Sequence[Shape]) -> Copy:
+        """The kernel that fills the send buffer, and its padding, from shards of these strides."""
         starts = [0, *itertools.accumulate(self.send_counts)]
 
         def boxes_of(place: int) -> list[Box]:
