@@ -68,6 +68,7 @@ def _register(kernel: Callable[..., Any], signature: str) -> Callable[..., Any]:
 
     op = _define(f"{kernel.__module__.rpartition('.')[2]}_{kernel.__name__}", signature, run, run)
 
+    # An op's schema has no type for a list of spans, so they go in flat, and `run` regroups them.
     def call(*args: Any) -> Any:
         return op(
             *(
@@ -85,6 +86,7 @@ _ops = {kernel: _register(kernel, signature) for kernel, signature in _SIGNATURE
 
 
 def _stand_in(kernel: Callable[..., object], first: Tensor) -> Callable[..., object] | None:
+    """The kernel's op if eager mode would use Triton here, and else None, to trace its twin."""
     choice = os.environ.get("TSHARD_KERNELS") or (first.is_cuda and backend.has_triton())
     return (
         _ops[kernel]

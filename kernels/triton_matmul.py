@@ -62,6 +62,7 @@ def scattered_matmul(
     if bias is not None:
         total += load(bias + columns, is_column)
 
+    # Store each element in its chunk of the send buffer. The dim of `size` is cut every `block`.
     if CUTS_COLUMNS:
         first = multiple(columns, OUT_VECTOR)
         start, length = _piece(first, size, block)

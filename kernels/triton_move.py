@@ -67,6 +67,7 @@ def _tile(
     rest = first if HUGE else first.to(tl.int32)  # 64-bit division is several times slower.
     source_at = tl.zeros_like(first)
     target_at = tl.zeros_like(first)
+    # Split the flat index into one for each dim, innermost first, and apply both sets of strides.
     for d in tl.static_range(DIMS):
         dim = box + 7 + 3 * d
         index = rest
@@ -121,6 +122,8 @@ def move(
     TILE: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
+    # A row of the table has 7 numbers, then 3 for each dim, then the parts. The first number is the
+    # box's first tile, so a binary search finds the box that this program serves.
     WIDTH: tl.constexpr = 7 + 3 * DIMS + PARTS
     low = program() * 0
     high = low + boxes

@@ -43,6 +43,7 @@ def keeping(node: Node, placement: Placement) -> Choice:
 
 
 def complete(graph: Graph, annotations: Annotations) -> dict[Node, Strategy]:
+    """A strategy for every node, from the annotated ones. Each mesh axis is completed by itself."""
     per_axis = [_complete_axis(graph, annotations, axis) for axis in range(graph.mesh.ndim)]
     return {node: _fit(node, [chosen[node] for chosen in per_axis]) for node in graph.nodes}
 
@@ -55,6 +56,7 @@ def _fit(node: Node, choices: list[Choice]) -> Strategy:
 
 
 def _complete_axis(graph: Graph, annotations: Annotations, axis: int) -> dict[Node, Choice]:
+    """Spread the annotations along one axis, breadth first. A gradient follows its parameter."""
     chosen = {node: keeping(node, placements[axis]) for node, placements in annotations.items()}
     followers = {node.like: node for node in graph.nodes if node.like}
     chosen |= {followers[node]: chosen[node] for node in annotations if node in followers}
@@ -93,6 +95,7 @@ def _reached(
 
 
 def _along(spec: Spec, axis: int, placement: Placement) -> Spec:
+    """The spec with just this placement on `axis`, or the spec itself if that does not fit."""
     try:
         return spec.with_placements(
             [placement if other == axis else REPLICATE for other in range(spec.mesh.ndim)]

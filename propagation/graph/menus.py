@@ -77,6 +77,7 @@ def _on_any_axis(spec: Spec, placement: Placement = REPLICATE) -> Spec:
 
 
 def _plain_choices(node: Node) -> list[Choice]:
+    """Replication, and each cut without groups or a unit that gives more than one piece."""
     operation = node.operation
     layouts = [[_on_any_axis(spec)] for spec in operation.operands]
     replicate, *others = all_choices(operation.rule, 0, layouts, operation.results)

@@ -34,6 +34,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _drop_unused(*phases: Sequence[Node]) -> list[list[Node]]:
+    """Dead code elimination. Random ops stay, since each one advances the generator."""
     needed: set[Node] = set()
     for node in reversed([node for phase in phases for node in phase]):
         draws = torch.Tag.nondeterministic_seeded in node.operation.op.tags
@@ -76,6 +77,7 @@ def _remake_views(forward: set[Node], backward: Sequence[Node]) -> tuple[set[Out
 def _hold_saved(
     operations: Operations, forward: Sequence[Node], backward: Sequence[Node], saved: set[Output]
 ) -> list[Node]:
+    """Add a `HOLD` node after each value that backward reads, and have all readers use it."""
     nodes, held = [], dict[Output, Output]()
     for node in forward:
         node.operands = tuple(held.get(value, value) for value in node.operands)
@@ -101,6 +103,7 @@ def _merge_views(phase: Sequence[Node]) -> list[Node]:
 
 
 def _hold_shared(operations: Operations, phase: Sequence[Node]) -> list[Node]:
+    """Add a `HOLD` node for each value with several readers, so that they share one reshard."""
     readers = Counter(value for node in phase for value in node.operands)
     nodes, held = [], dict[Output, Output]()
     for node in phase:

@@ -1,4 +1,8 @@
-"""Turns a run of ops, with views and writes, into nodes that change nothing."""
+"""Functionalization: turns a run of ops, with views and writes, into nodes that change nothing.
+
+A write becomes a node that returns the new value. A write to a view is also carried back to its
+base by the view's inverse, and other views of that base are made again when they are next read.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,14 @@ from tshard.propagation.spec import Spec
 
 aten = torch.ops.aten
 
+# For each view, the op that returns its base with the viewed part replaced.
 _SCATTERS = {
     "as_strided": aten.as_strided_scatter.default,
     "diagonal": aten.diagonal_scatter.default,
     "select": aten.select_scatter.default,
     "slice": aten.slice_scatter.default,
 }
+# Views that keep the order of the elements, so that a plain `view` undoes them.
 _KEEP_ORDER = ("_reshape_alias", "_unsafe_view", "expand", "squeeze", "unsqueeze", "view")
 
 
@@ -48,6 +54,7 @@ class Tape:
         self._operations = Operations()
 
     def mark(self, role: Role, of: Cell | Spec, name: str = "", like: Node | None = None) -> Cell:
+        """Add a node that computes nothing, such as a parameter, an input or an output."""
         source = self.read(of) if isinstance(of, Cell) else of
         self.nodes.append(self._operations.marker(role, source, name, like))
         return Cell(Output(self.nodes[-1]))
@@ -84,6 +91,7 @@ class Tape:
         return written
 
     def read(self, cell: Cell) -> Output:
+        """The cell's value now. A view whose base has been written since is made again."""
         if cell.base is not None and (source := self.read(cell.base)) != cell.read_from:
             self.nodes.append(Node(cell.value.node.operation, (source,)))
             cell.value, cell.read_from = Output(self.nodes[-1], cell.value.index), source

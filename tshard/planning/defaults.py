@@ -20,7 +20,7 @@ from tshard.propagation.graph.search import MemoryBudgetError
 from tshard.propagation.graph.solver import require_scipy
 from tshard.propagation.placements import REPLICATE, Layout, Shard
 
-_SHORT_SEQUENCE = 16
+_SHORT_SEQUENCE = 16  # Tokens in the sample that the default plan is made for.
 _STATES = 100  # So many that only sharded weights, and never activations, can meet a budget.
 _SAVING = 0.99  # Of the memory that sharding the other matrices would save.
 
@@ -54,12 +54,13 @@ def example_inputs(model: Any, batch: int, length: int) -> dict[str, Any]:
 
 
 def _signal_shape(kind: str, config: Any) -> tuple[int, ...]:
+    """The shape of one sample that is not text: an image, a spectrogram, or raw audio."""
     if kind == "pixel_values":
         size = getattr(config, "image_size", 224)
         return config.num_channels, *((size, size) if isinstance(size, int) else size)
     if kind == "input_features":
         return config.num_mel_bins, 2 * config.max_source_positions
-    return (16_000,)
+    return (16_000,)  # One second at 16 kHz.
 
 
 def default_layouts(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
@@ -74,6 +75,7 @@ def default_layouts(model: nn.Module, mesh: Mesh) -> dict[str, Layout]:
 
 
 def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> PlanRecord:
+    """Search under a budget that only a plan which shards nearly all matrices can meet."""
     with progress("capturing the model") as report:
         try:
             captured = capture(model, mesh, (), inputs, mesh.device)
@@ -84,8 +86,10 @@ def _spread_weights(model: nn.Module, mesh: Mesh, inputs: dict[str, Any]) -> Pla
             ) from error
         kept = _kept_whole(model) | {node.name for node in captured.graph.with_role(Role.INPUT)}
         layouts = dict.fromkeys(sorted(kept), (REPLICATE,) * mesh.ndim)
+        # The peak memory with everything replicated.
         whole = solve(captured, layouts, None, _STATES, None, report).peak_memory or 0
         trained = {gradient.name for gradient in captured.graph.with_role(Role.GRADIENT)}
+        # The bytes that sharding can divide. A trained matrix also has a gradient and its states.
         matrices = sum(
             p.numel() * p.itemsize * (2 + _STATES if name in trained else 1)
             for name, p in model.named_parameters()

@@ -64,6 +64,7 @@ def _settings(plan: PlanRecord) -> dict[str, object]:
 
 
 def _digest(plan: PlanRecord) -> str:
+    """A hash of the settings. A stored solution is used only if it was made for the same hash."""
     return hashlib.sha256(json.dumps(_settings(plan), sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -100,6 +101,7 @@ def read_plan(path: str | os.PathLike[str]) -> PlanRecord:
 
 @contextmanager
 def _inside(place: str) -> Iterator[None]:
+    """Put the place in the file before the message of any `ValueError` from the block."""
     try:
         yield
     except ValueError as error:
@@ -160,6 +162,8 @@ def _layout(item: object, mesh: Topology) -> Layout:
 
 
 def _placement(tree: Any) -> Placement:
+    """One placement from its syntax tree. Only literals are read, so no code in a file can run."""
+
     def literal(item: ast.expr) -> object:
         return item.id if isinstance(item, ast.Name) else ast.literal_eval(item)
 

@@ -1,4 +1,9 @@
-"""A graph and its strategies as one rank's list of local ops and reshards."""
+"""Lowering: a graph and its strategies as one rank's list of local ops and reshards.
+
+The program is a small register machine. Each value of the graph has a register, which holds this
+rank's plain shard. An instruction reshards its operands, runs one local op, stores the results, and
+frees the registers that it was the last to read. All choices are made when the program is built.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +52,7 @@ def with_same_masks(
         elif operation.part.kept is not None:
             operands = list(result[node].input_specs)
             kept = node.operands[operation.part.kept]
+            # Go back to the forward op that made the operand, and take the layout it had there.
             while kept.node.role is Role.HOLD or kept.node.operation.is_view:
                 kept = kept.node.operands[0]
             made = result[kept.node].output_specs[kept.index]
@@ -130,6 +136,7 @@ class Program:
         return again if node in self._repeats else first
 
     def _instruction(self, node: Node) -> Instruction:
+        """The instruction that runs one node."""
         reads = [self.register[value] for value in node.operands]
         writes = [self.register[value] for value in node.results]
         readers = self.graph.readers

@@ -27,6 +27,7 @@ from tshard.propagation.transfers import plan_transfer
 from tshard.transfer import transfer_of
 
 _CAUSE = "tshard calibrate"
+# One change of layout for each collective: all-gather, reduce-scatter, all-reduce and all-to-all.
 _MOVES: list[tuple[Placement, Placement]] = [
     (Shard(0), REPLICATE),
     (SUM, Shard(0)),
@@ -145,6 +146,7 @@ def _measure(mesh: Mesh, axis: int, world: Mesh, largest: int) -> Iterator[Sampl
     sizes = [largest >> shift for shift in (12, 8, 4, 2, 0) if largest >> shift >= _SMALLEST_BYTES]
     for placements in _MOVES:
         for size in sizes:
+            # About `size` bytes of fp32, in a shape that splits evenly along both dims.
             shape = (ranks, ranks * max(1, size // (4 * ranks * ranks)))
             source, target = (
                 Spec(mesh, shape, [p if a == axis else REPLICATE for a in mesh.axes])
@@ -177,6 +179,9 @@ def fit(samples: Sequence[Sample]) -> Link:
     """The link with the least squared relative error, so that small transfers count too."""
     volumes, seconds = numpy.array([(s.volume, s.seconds) for s in samples]).T
     kinds = sorted({sample.collective for sample in samples})
+    # The model is seconds = latency[kind] + volume / bandwidth. Dividing each equation by its
+    # measured seconds makes the errors relative. `dearest` is the largest volume's time on the
+    # wire.
     starts = [numpy.array([s.collective == kind for s in samples]) for kind in kinds]
     terms = numpy.stack([*starts, volumes / volumes.max()], 1) / seconds[:, None]
     found = numpy.linalg.lstsq(terms, numpy.ones(len(samples)), rcond=None)[0]

@@ -28,6 +28,7 @@ _observers: list[Callable[[events.Transmission], None]] = []
 
 @contextmanager
 def watching(observer: Callable[[events.Transmission], None]) -> Iterator[None]:
+    """Tell the observer of each functional collective that a graph runs inside the block."""
     with ExitStack() as stack:
         if not _observers:
             stack.enter_context(c10d.before_functional_collectives(_KINDS, _announce))
@@ -37,6 +38,7 @@ def watching(observer: Callable[[events.Transmission], None]) -> Iterator[None]:
 
 
 def _announce(name: str, sent: Tensor, *args: Any) -> None:
+    """Report a collective, and the bytes that this rank sends. An all-reduce counts as a ring."""
     found = current_world().find_group(getattr(args[-1], "group_name", args[-1]))
     if found is None:  # Some other library's.
         return

@@ -20,7 +20,11 @@ _READS = aten._local_scalar_dense.default, aten.equal.default
 
 
 class KnownValues:
-    """Positions, masks and counters, on the CPU."""
+    """Real values, on the CPU, beside the meta tensors of positions, masks and counters.
+
+    A result is known if all its operands are, and it is a small integer or boolean tensor or a
+    scalar. The op then runs twice: on meta, and on the known values.
+    """
 
     def __init__(self) -> None:
         self._storages = WeakIdKeyDictionary()  # From meta to CPU.
@@ -78,6 +82,7 @@ class KnownValues:
         return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
 
     def _real(self, tensor: Tensor) -> Tensor | None:
+        """The tensor's values, or None if they are not known. For a sharded one, the whole's."""
         if isinstance(tensor, ShardedTensor):
             if tensor._value not in self._wholes:
                 self._wholes[tensor._value] = self._from_shard(tensor)

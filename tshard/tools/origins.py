@@ -66,6 +66,7 @@ def _remember() -> list[str]:
 
 
 def current() -> Origin:
+    """Where the running op comes from: its line, the user's line, and its module."""
     frames = list(_frames(sys._getframe(1)))
     node = autograd.running_node()
     if node is None:
@@ -82,6 +83,7 @@ def current() -> Origin:
 
 
 def _forward_origin(node: object) -> Origin | None:
+    """Where forward was when it made this autograd node."""
     # A parameter's node can outlive a step, and so be older than the block.
     parameter = getattr(node, "variable", None)
     owner = None if parameter is None else _owners.get(parameter)
