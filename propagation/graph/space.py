@@ -13,7 +13,7 @@ import numpy as np
 from tshard.propagation.graph.completion import Annotations, complete, keeping, strategy_of
 from tshard.propagation.graph.costs import op_seconds, reshard_seconds
 from tshard.propagation.graph.graph import Graph, Node, Role
-from tshard.propagation.graph.memory import Block, blocks_of, copy_bytes, usage
+from tshard.propagation.graph.memory import Allocation, allocations_of, copy_bytes, usage
 from tshard.propagation.graph.menus import Edge, menus_of
 from tshard.propagation.graph.repeats import first_counterparts
 from tshard.propagation.graph.solver import Tables
@@ -27,6 +27,8 @@ Groups = tuple[tuple[int, ...], ...]  # Of mesh axes. The axes of a group make t
 
 
 class Space:
+    """The variables of a graph, their options, and the tables of time and memory over those."""
+
     def __init__(self, graph: Graph, annotations: Annotations, optimizer_states: int) -> None:
         self.graph, self.annotations = graph, annotations
         self.nodes: list[Node] = []  # The first of each variable.
@@ -50,21 +52,24 @@ class Space:
         self._menus = menus_of(self.nodes, self._edges, self._fixed)
         self._reshard_seconds = cache(reshard_seconds)
 
-        blocks = blocks_of(graph, optimizer_states)
+        # Allocations whose sizes follow from the same variables share one term, which is priced
+        # once.
+        allocations = allocations_of(graph, optimizer_states)
         terms: dict[Edge | tuple[int, int], int] = {}
         self._starts, self._stops, self._copies, self._term_of = np.array(
             [
-                (b.start, b.stop, b.copies, terms.setdefault(self._term(b), len(terms)))
-                for b in blocks
+                (a.start, a.stop, a.copies, terms.setdefault(self._term(a), len(terms)))
+                for a in allocations
             ]
         ).T
         self._terms = list(terms)
 
-    def _term(self, block: Block) -> Edge | tuple[int, int]:
-        result = self.variable[block.value.node], block.value.index
-        if block.reader is None:
+    def _term(self, allocation: Allocation) -> Edge | tuple[int, int]:
+        """What decides an allocation's size: a variable's result, or the two ends of an edge."""
+        result = self.variable[allocation.value.node], allocation.value.index
+        if allocation.reader is None:
             return result
-        return Edge(*result, self.variable[block.reader[0]], block.reader[1])
+        return Edge(*result, self.variable[allocation.reader[0]], allocation.reader[1])
 
     def completed(self) -> Assignment:
         strategies = complete(self.graph, self.annotations)
@@ -118,6 +123,7 @@ class Space:
         return [choice, *(other for other in others if effect(other) == effect(choice))]
 
     def time_tables(self, options: Options) -> Tables:
+        """Seconds by option: a vector for each op, and a matrix for each edge's reshard."""
         tables = Tables()
         for variable, node in enumerate(self.nodes):
             if node.role is Role.OP:
@@ -159,6 +165,7 @@ def _term_table(
 
 
 def _edge_table(edge: Edge, options: Options, price: Callable[[Spec, Spec], float]) -> np.ndarray:
+    """[producer's options, reader's options]: the price of resharding between the two."""
     sources = [strategy.output_specs[edge.result] for strategy in options[edge.producer]]
     targets = [strategy.input_specs[edge.slot] for strategy in options[edge.reader]]
     return np.array([[price(source, target) for target in targets] for source in sources])

@@ -24,6 +24,7 @@ from tshard.propagation.topology import Topology
 
 FORMAT, VERSION = "tshard-plan", 1
 
+# Limits on what is read, so that a damaged or hostile file cannot take all memory or time.
 _MOST_BYTES = 16 << 20
 _LONGEST_FIELD = 1000
 _MOST_AXES = 16
@@ -63,6 +64,7 @@ def _settings(plan: PlanRecord) -> dict[str, object]:
 
 
 def _digest(plan: PlanRecord) -> str:
+    """A hash of the settings. A stored solution is used only if it was made for the same hash."""
     return hashlib.sha256(json.dumps(_settings(plan), sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -99,6 +101,7 @@ def read_plan(path: str | os.PathLike[str]) -> PlanRecord:
 
 @contextmanager
 def _inside(place: str) -> Iterator[None]:
+    """Put the place in the file before the message of any `ValueError` from the block."""
     try:
         yield
     except ValueError as error:
@@ -159,6 +162,8 @@ def _layout(item: object, mesh: Topology) -> Layout:
 
 
 def _placement(tree: Any) -> Placement:
+    """One placement from its syntax tree. Only literals are read, so no code in a file can run."""
+
     def literal(item: ast.expr) -> object:
         return item.id if isinstance(item, ast.Name) else ast.literal_eval(item)
 
