@@ -26,7 +26,8 @@ from tshard.core.tensor import ShardedTensor
 from tshard.display.pictures import draw
 from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.integrations.huggingface import model_methods as _pretrained  # noqa: F401
-from tshard.integrations.prepare import from_pretrained, prepare
+from tshard.integrations.huggingface.loading import from_pretrained
+from tshard.integrations.prepare import prepare
 from tshard.model_sharding import shard_module
 from tshard.parallel.fsdp.hooks import no_sync
 from tshard.parallel.tensor.styles import distribute_module

@@ -164,7 +164,7 @@ def test_a_save_that_fails_at_any_point_leaves_the_last_one_whole(mesh, tmp_path
     def fail(*args, **kwargs):
         raise OSError("no space left")
 
-    for rank, owner, name in [(1, torch, "save"), (0, os, "fsync"), (0, Path, "replace")]:
+    for rank, owner, name in [(1, os, "fsync"), (0, os, "fsync"), (0, Path, "replace")]:
         nn.init.zeros_(model[0].weight)
         with monkeypatch.context() as patch:
             if dist.get_rank() == rank:
@@ -178,9 +178,9 @@ def test_a_save_that_fails_at_any_point_leaves_the_last_one_whole(mesh, tmp_path
 
 @pytest.mark.distributed(2)
 def test_training_goes_on_during_an_asynchronous_save(mesh, tmp_path, monkeypatch):
-    model, may_write, save = small(mesh), threading.Event(), torch.save
+    model, may_write = small(mesh), threading.Event()
     expected, extra = tshard.full_state_dict(model), {"step": 1}
-    monkeypatch.setattr(torch, "save", lambda *args, **kw: may_write.wait() and save(*args, **kw))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: may_write.wait())
     pending = tshard.save_checkpoint(tmp_path, model, extra=extra, asynchronous=True)
     extra["step"] = nn.init.zeros_(model[0].weight).sum().item()
     may_write.set()
@@ -189,11 +189,11 @@ def test_training_goes_on_during_an_asynchronous_save(mesh, tmp_path, monkeypatc
     torch.testing.assert_close(tshard.full_state_dict(model), expected)
 
     if dist.get_rank() == 1:
-        monkeypatch.setattr(torch, "save", lambda *args, **kw: 1 / 0)
-    with pytest.raises(CheckpointError, match="on rank 1: division"):
+        monkeypatch.setattr(os, "fsync", lambda descriptor: 1 / 0)
+    with pytest.raises(CheckpointError, match="on rank 1: .*division"):
         tshard.save_checkpoint(tmp_path, model, asynchronous=True).wait()
     tshard.save_checkpoint(tmp_path, model, asynchronous=True)
-    with pytest.raises(CheckpointError, match="on rank 1: division"):
+    with pytest.raises(CheckpointError, match="on rank 1: .*division"):
         tshard.save_checkpoint(tmp_path / "next", model)
     assert tshard.load_checkpoint(tmp_path, model) == {"step": 1}
 
@@ -241,9 +241,9 @@ def test_damaged_files_are_named(mesh, tmp_path, monkeypatch):
             tshard.load_checkpoint(tmp_path, model)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "VERSION", 2)
+        patch.setattr(training, "VERSION", 3)
         tshard.save_checkpoint(tmp_path, model)
-    with pytest.raises(CheckpointError, match="format 2; upgrade"):
+    with pytest.raises(CheckpointError, match="format 3; upgrade"):
         tshard.load_checkpoint(tmp_path, model)
 
 

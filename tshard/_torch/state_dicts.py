@@ -47,3 +47,34 @@ def run_first(module: torch.nn.Module, hook: Callable[..., object]) -> Removable
     table.clear()
     table.update(hooks)
     return handle
+
+
+def wrapper_attributes() -> tuple[str, str]:
+    """The names under which `torch.compile` and `checkpoint_wrapper` hold the module they wrap.
+
+    These are the parts that torch's `get_state_dict` drops. Its own function for that needs the
+    wrapped model at hand, and misses a compiled module inside a checkpoint wrapper.
+    """
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+
+    return "_orig_mod", checkpoint_wrapper._CHECKPOINT_WRAPPED_MODULE
+
+
+def module_versions(state: dict[str, Any]) -> dict[str, Any]:
+    """The table in which a module's state dict notes each submodule's version, by its name."""
+    return getattr(state, "_metadata", {})
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What a tensor subclass such as torchao's is made of. A plain tensor has nothing."""
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    return {name: getattr(tensor, name) for name in names}
+
+
+def with_inner_tensors(tensor: Any, inner: dict[str, Any]) -> torch.Tensor:
+    """A tensor of the same subclass and settings, made of other tensors."""
+    _, settings = tensor.__tensor_flatten__()
+    made: torch.Tensor = tensor.__tensor_unflatten__(inner, settings, tensor.shape, tensor.stride())
+    return made

@@ -13,8 +13,8 @@ from tshard.checkpoint.job import CheckpointError
 from tshard.comm.mesh import mesh_in
 from tshard.core import mirrors
 from tshard.core.interop import quantised
-from tshard.core.tensor import ShardedTensor, spec_of, wrap
-from tshard.core.value import Value, settled
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.core.value import settled
 from tshard.propagation.regions import runs
 from tshard.propagation.spec import Shape
 
@@ -68,14 +68,6 @@ def require_storable(state: Mapping[str, object]) -> None:
                 f"{name} is {quantised.describe(item)}, and files hold only plain numbers; keep "
                 "its source, and store what trains with save_pretrained or torch.save"
             )
-
-
-def copy_on_host(tensor: Tensor) -> Tensor:
-    """A copy that another thread can store, since it has nothing pending."""
-    if isinstance(tensor, ShardedTensor):
-        value = settled(tensor._value)
-        return wrap(Value(value.spec, value.local.to("cpu", copy=True)))
-    return tensor.detach().to("cpu", copy=True)
 
 
 def _described(start: Shape, view: Tensor) -> ChunkStorageMetadata:

@@ -7,20 +7,21 @@ CRC-32, and ends with its own, after the pickle where torch's reader does not lo
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 import re
 import shutil
 import zipfile
 import zlib
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tshard.checkpoint import job
+from tshard.checkpoint import job, pickles
 from tshard.checkpoint.job import CheckpointError
+from tshard.checkpoint.names import by_plain_name, plain_name
 
 Index = Any  # Torch's Metadata, with attributes that differ between versions.
 
@@ -74,25 +75,27 @@ def commit(data: Path, checksums: dict[str, int]) -> None:
     job.flush(data.parent)
 
 
-def _parse(file: Path) -> Index:
+def _parse(file: Path, weights_only: bool = True) -> Index:
     content = file.read_bytes()
     pickled, ending = content[: -len(_MARK) - 8], content[-len(_MARK) - 8 :]
     if ending.startswith(_MARK) and ending != _MARK + b"%08x" % zlib.crc32(pickled):
         raise CheckpointError(f"{file} is damaged: its checksum does not match")
     try:
-        index = pickle.loads(content)
+        index = pickles.load_index(content, weights_only)
         for piece in index.storage_data.values():
             Path(piece.relative_path), piece.offset + piece.length
+    except pickles.Refused:
+        raise
     except Exception as error:  # Unpickling can raise anything.
         raise CheckpointError(f"{file} is damaged ({error!r})") from error
     return index
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path, weights_only: bool = True) -> Index:
     """Torch's metadata, once the files that it points to are known to be all there."""
     if not (path / _INDEX).is_file():
         raise CheckpointError(f"{path / _INDEX} does not exist, so no save has finished there")
-    index = _parse(path / _INDEX)
+    index = _parse(path / _INDEX, weights_only)
     ends = [
         (piece.relative_path, piece.offset + piece.length) for piece in index.storage_data.values()
     ]
@@ -102,6 +105,21 @@ def read_index(path: Path) -> Index:
         if (size := (path / name).stat().st_size) < needed:
             raise CheckpointError(f"{path / name} is truncated: {size} of {needed} bytes")
     return index
+
+
+def use_plain_names(index: Index) -> None:
+    """Drop wrappers' names from an index in memory. Format 1 stored them."""
+    if all(plain_name(key) == key for key in index.state_dict_metadata):
+        return
+    index.state_dict_metadata = by_plain_name(index.state_dict_metadata)
+    index.planner_data = {
+        plain_name(key): tuple(plain_name(part) if isinstance(part, str) else part for part in path)
+        for key, path in (index.planner_data or {}).items()
+    }
+    index.storage_data = {
+        dataclasses.replace(place, fqn=plain_name(place.fqn)): piece
+        for place, piece in index.storage_data.items()
+    }
 
 
 def verify_own_share(path: Path, index: Index) -> None:
@@ -132,6 +150,7 @@ def _verify_pieces(file: Path, pieces: list[Any]) -> None:
                             raise zipfile.BadZipFile(f"{entry.filename} is not a plain file")
                         if entry.CRC:  # Torch can be told to leave it out.
                             archive.read(entry)
-                torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+                with suppress(pickles.Refused):  # That is no damage, and the load may not need it.
+                    pickles.load_item(file.name, content, weights_only=True, device="cpu")
             except Exception as error:
                 raise CheckpointError(f"{file} is damaged ({error!r})") from error

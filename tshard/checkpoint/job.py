@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import pickle
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from tshard._torch.c10d import Group
@@ -23,14 +26,29 @@ own_group: ContextVar[Group | None] = ContextVar("own_group", default=None)
 
 
 class CheckpointError(RuntimeError):
-    """Raised on every rank, when files are missing or damaged, or do not fit the model."""
+    """Raised on every rank, when files are missing, damaged or unsafe, or do not fit the model.
+
+    The message names the file, key or class at fault, and the rank if not all of them failed.
+
+    Example:
+        ```py
+        try:
+            step = tshard.load_checkpoint(folder, model, optimizer)["step"]
+        except tshard.CheckpointError:
+            step = tshard.load_checkpoint(older_folder, model, optimizer)["step"]
+        ```
+    """
 
 
 def rank() -> int:
+    if (group := own_group.get()) is not None:
+        return int(group.rank())
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def size() -> int:
+    if (group := own_group.get()) is not None:
+        return int(group.size())
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -41,7 +59,31 @@ def background_group() -> Group | None:
 
 @lru_cache(maxsize=1)
 def _background_group_of(world: Group) -> Group:
-    return dist.new_group(backend="gloo")
+    """Made without `new_group`, so that `destroy_process_group` does not know of it.
+
+    Once its ranks are connected it needs no store, whose host may exit first.
+    """
+    store = dist.PrefixStore(
+        f"tshard-save-{gathered(uuid.uuid4().hex)[0]}", world.get_group_store()
+    )
+    gloo: Any = dist.ProcessGroupGloo
+    group: Group = gloo(store, rank(), size(), dist.default_pg_timeout)
+    _gather_through(group, None)  # Gloo can be set to connect on first use.
+    return group
+
+
+def _gather_through(group: Group, item: _T) -> list[_T]:
+    """As `all_gather_object`, which takes only groups that torch has registered."""
+
+    def all_gather(tensor: torch.Tensor) -> list[torch.Tensor]:
+        rows = [torch.empty_like(tensor) for _ in range(group.size())]
+        group.allgather([rows], [tensor]).wait()
+        return rows
+
+    content = pickle.dumps(item)
+    longest = max(map(int, all_gather(torch.tensor([len(content)], device="cpu"))))
+    padded = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
+    return [pickle.loads(row.numpy().tobytes()) for row in all_gather(padded)]
 
 
 @contextmanager
@@ -55,12 +97,10 @@ def talking_through(group: Group | None) -> Iterator[None]:
 
 def gathered(item: _T) -> list[_T]:
     """Every rank's item. None returns before all have called."""
+    if (group := own_group.get()) is not None:
+        return _gather_through(group, item)
     if not dist.is_initialized():
         return [item]
-    if own_group.get() is not None:
-        items = [item] * size()
-        dist.all_gather_object(items, item, own_group.get())
-        return items
     device, _, _ = dist.get_backend_config().partition(":")  # As in "cuda:nccl".
     return gather_objects(item, mesh_like(device, [size()], range(size()), ()), "a checkpoint")
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tshard._torch import state_dicts
 from tshard.checkpoint import huggingface, job
+from tshard.checkpoint.names import plain_name, unwrapped
 from tshard.comm.mesh import mesh_in
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
@@ -24,10 +25,26 @@ _UNSET = 0xA5
 
 
 def init_parameters(model: _M) -> _M:
-    """Allocate and initialise whatever is on the meta device, and return the model.
+    """Allocate and initialise whatever is on the meta device. Every rank calls this.
 
     Values come from transformers' initialiser, or else from each module's `reset_parameters`,
-    and do not depend on the layout. Every rank calls this.
+    and do not depend on the layout. Tied weights stay tied.
+
+    Args:
+        model: A sharded or plain model. Its tensors that have values are left alone.
+
+    Returns:
+        The same model.
+
+    Raises:
+        CheckpointError: No initialiser gives values to some tensor.
+
+    Example:
+        ```py
+        with torch.device("meta"):
+            model = build()
+        tshard.init_parameters(tshard.shard_module(model, mesh, fully_shard="dp"))
+        ```
     """
     materialize(model)
     return model
@@ -38,11 +55,16 @@ def meta_names(model: nn.Module) -> list[str]:
 
 
 def materialize(model: nn.Module, to_load: Collection[str] = ()) -> None:
-    """Allocate all meta tensors, and initialise those that have no name in `to_load`."""
+    """Allocate all meta tensors, and initialise those that have no plain name in `to_load`."""
+    model, loaded = unwrapped(model), set(to_load)
     old = names_by_tensor(model)
     sharded = (mesh_in(spec_of(t)).device for t in old if isinstance(t, ShardedTensor))
     device = next(sharded, None) or next((t.device for t in old if not t.is_meta), "cpu")
-    blank = {t: names for t, names in old.items() if t.is_meta and not set(names) & set(to_load)}
+    blank = {
+        t: names
+        for t, names in old.items()
+        if t.is_meta and loaded.isdisjoint(map(plain_name, names))
+    }
     made: dict[Tensor, Tensor] = {}
     if blank:
         try:
@@ -94,6 +116,8 @@ def _initialise(model: nn.Module, names: Iterable[str]) -> None:
         for child in module.children():
             if child in involved:
                 visit(child, pretrained)
+        if unwrapped(module) is not module:
+            return  # A wrapper would pass the call on, and its module would be drawn twice.
         if pretrained is not None:
             huggingface.initialise(pretrained, module)
         else:

@@ -2,60 +2,42 @@
 
 from __future__ import annotations
 
-import atexit
-import copy
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tshard._torch import state_dicts
-from tshard.checkpoint import job, stages
-from tshard.checkpoint.chunks import copy_on_host, require_storable
+from tshard.checkpoint import extras, job, pickles, stages
+from tshard.checkpoint.background import PendingSave, finish_last_save
+from tshard.checkpoint.chunks import require_storable
 from tshard.checkpoint.folder import (
+    Index,
     commit,
     data_folders,
     own_checksums,
     read_index,
     remove_unused_data,
+    use_plain_names,
     verify_own_share,
 )
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
+from tshard.checkpoint.names import by_plain_name, plain_name
 from tshard.core.tensor import ShardedTensor
 from tshard.propagation.call import leaves
 
-VERSION = 1
+if TYPE_CHECKING:
+    from tshard.checkpoint.storage import Writer
 
+__all__ = ["PendingSave", "load_checkpoint", "save_checkpoint"]
 
-class PendingSave:
-    """A checkpoint that is being written in the background."""
-
-    _latest: PendingSave | None = None  # Until someone has waited for it.
-
-    def __init__(self, write: Callable[[], None]) -> None:
-        thread = ThreadPoolExecutor(1, "tshard-save")
-        self._future, PendingSave._latest = thread.submit(write), self
-        thread.shutdown(wait=False)
-
-    def wait(self) -> None:
-        """Return once the checkpoint has taken effect, or raise its `CheckpointError`."""
-        if PendingSave._latest is self:
-            PendingSave._latest = None
-        self._future.result()
-
-
-@atexit.register
-def _finish_last_save() -> None:
-    if PendingSave._latest is not None:
-        PendingSave._latest.wait()
+VERSION = 2
 
 
 def save_checkpoint(
@@ -66,17 +48,38 @@ def save_checkpoint(
     extra: object = None,
     asynchronous: bool = False,
 ) -> PendingSave | None:
-    """Save each rank's shards. A checkpoint already there stays whole until this one is.
+    """Save each rank's shards. Every rank calls this.
 
-    Every rank calls this, with a folder that all can reach. `extra` is anything small that pickles
-    and is the same on every rank, such as the step and a scheduler's state.
+    A checkpoint already in the folder stays whole until this one is. Names are those of the model
+    without `torch.compile` and `checkpoint_wrapper`.
 
-    If `asynchronous`, it returns once the shards are copied to the host. An error then surfaces at
-    the result's `wait()`, or else at the next save or load.
+    Args:
+        folder: A folder that all ranks can reach. It is made if need be.
+        model: A sharded or plain model, or this rank's pipeline stage.
+        optimizer: An optimizer of the model's parameters.
+        extra: Anything small that pickles, such as the step, a scheduler's state and generators'
+            states. It may differ between ranks. If `load_checkpoint` would refuse it by default,
+            it is saved all the same, and a warning names the class.
+        asynchronous: Return once the shards are copied to the host, and let a thread write them.
+
+    Returns:
+        A `PendingSave` if `asynchronous`, else None.
+
+    Raises:
+        CheckpointError: A rank cannot write, the state cannot be stored, or the last background
+            save failed and nobody has waited for it.
+
+    Example:
+        ```py
+        extra = {"step": step, "rng": torch.get_rng_state()}
+        tshard.save_checkpoint("runs/last", model, optimizer, extra=extra)
+        ```
     """
+    from tshard.checkpoint.storage import Writer
+
     path, doing = job.local_path(folder), f"save {folder}"
-    # In a tuple, torch stores an object whole instead of flattening it.
-    state = {"model": model.state_dict(), "tshard": {"version": VERSION, "extra": (extra,)}}
+    state: dict[str, Any] = {"model": by_plain_name(model.state_dict())}
+    state["tshard"] = {"version": VERSION}
     if optimizer is not None:
         state["optimizer"] = _by_name(optimizer, model)
         state["tshard"]["optimizer"] = type(optimizer).__name__
@@ -85,7 +88,7 @@ def save_checkpoint(
         )
 
     def prepare() -> int:
-        _finish_last_save()
+        finish_last_save()
         if unset := meta_names(model):
             raise CheckpointError(f"{job.some(unset)} have no values yet")
         if next(leaves(extra, ShardedTensor), None) is not None:
@@ -95,59 +98,67 @@ def save_checkpoint(
         return max(data_folders(path), default=0) + 1
 
     data = path / f"tshard-data-{max(job.gathered(job.on_every_rank(doing, prepare)))}"
-    stages.require_one_meaning(doing, dict(model.named_parameters()))
+    refusals = job.gathered(job.on_every_rank(doing, lambda: _refusal(state, extra)))
+    state["tshard"] |= extras.entry(doing, extra)
+    stages.require_one_meaning(doing, by_plain_name(dict(model.named_parameters())))
     job.on_first_rank(doing, lambda: remove_unused_data(path))
-    if not asynchronous:
-        _write(doing, data, state)
-        return None
-    copies = {id(tensor): copy_on_host(tensor) for tensor in leaves(state, Tensor)}
-    snapshot = job.on_every_rank(doing, lambda: copy.deepcopy(state, copies))
-    group = job.background_group()
-
-    def write() -> None:
-        with job.talking_through(group):
-            _write(doing, data, snapshot)
-
-    return PendingSave(write)
+    writer, pending = Writer(data, copies=asynchronous), None
+    with _removed_on_failure(data):
+        writer.plan(doing, state)
+    if asynchronous:
+        pending = PendingSave(lambda: _write(doing, data, writer))
+    else:
+        _write(doing, data, writer)
+    if refusal := next(filter(None, refusals), None):
+        warnings.warn(f"load_checkpoint will refuse this checkpoint: {refusal}", stacklevel=2)
+    return pending
 
 
-def _write(doing: str, data: Path, state: dict[str, Any]) -> None:
-    import torch.distributed.checkpoint as dcp
+def _refusal(state: dict[str, Any], extra: object) -> str | None:
+    """Why a default load would refuse the state. Refusing the save would lose the run so far."""
+    items = state_dicts.flatten(state)[0] | {"`extra`": (extra,)}
+    for name, item in items.items():
+        if not isinstance(item, Tensor):
+            try:
+                pickles.load_item(name, pickles.dump_item(item), weights_only=True, device="cpu")
+            except pickles.Refused as error:
+                return str(error)
+    return None
 
+
+@contextmanager
+def _removed_on_failure(data: Path) -> Iterator[None]:
+    """Else retries on a full disk could not recover."""
     try:
-        # Copying ahead would use GPU 0's stream from a background save's thread.
-        options: dict[str, Any] = (
-            {} if job.own_group.get() is None else {"per_thread_copy_ahead": 0}
-        )
-        writer = dcp.FileSystemWriter(data, **options)
-        _run(doing, dcp.save, state, storage_writer=writer)
-        found = job.gathered(job.on_every_rank(doing, lambda: own_checksums(data)))
-        checksums = {name: checksum for own in found for name, checksum in own.items()}
-        job.on_first_rank(doing, lambda: commit(data, checksums))
-    finally:
-        if job.rank() == 0:
-            with suppress(OSError):
-                remove_unused_data(data.parent)
+        yield
+    except BaseException:
+        _clear_up(data.parent)
+        raise
+
+
+def _clear_up(path: Path) -> None:
+    if job.rank() == 0:
+        with suppress(OSError):
+            remove_unused_data(path)
+
+
+def _write(doing: str, data: Path, writer: Writer) -> None:
+    def write_own_files() -> tuple[list[Any], dict[str, int]]:
+        return writer.write_own_files(), own_checksums(data)
+
+    def take_effect() -> None:
+        writer.write_index([written for written, _ in found])
+        commit(data, {name: checksum for _, own in found for name, checksum in own.items()})
+
+    with _removed_on_failure(data):
+        found = job.gathered(job.on_every_rank(doing, write_own_files))
+        job.on_first_rank(doing, take_effect)
+    _clear_up(data.parent)
     job.gathered(None)  # So that every rank sees the folder as it will stay.
 
 
-def _run(
-    doing: str, function: Callable[..., object], state: dict[str, Any], **storage: object
-) -> None:
-    from torch.distributed.checkpoint import CheckpointException
-
-    warnings.filterwarnings("ignore", "torch.distributed is disabled", module="torch.distributed")
-    try:
-        function(
-            state, process_group=job.own_group.get(), no_dist=not dist.is_initialized(), **storage
-        )
-    except CheckpointException as error:  # Torch raises it on every rank, as a BaseException.
-        who, (cause, _) = min(error.failures.items())
-        raise CheckpointError(f"cannot {doing} on rank {who}: {cause}") from cause
-
-
 def _parameter_names(optimizer: Optimizer, model: nn.Module) -> list[list[str]]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
     groups = [group["params"] for group in optimizer.param_groups]
     if any(parameter not in names for group in groups for parameter in group):
         raise CheckpointError("the optimizer has parameters that are not the model's")
@@ -165,57 +176,110 @@ def _by_name(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     }
 
 
-def load_checkpoint(folder: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
-    """Load a checkpoint from any mesh and layout, and return its `extra`.
+def load_checkpoint(
+    folder: StrPath,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    weights_only: bool = True,
+) -> Any:
+    """Load a checkpoint from any mesh and layout. Every rank calls this.
 
-    The model may be sharded, plain or on the meta device. Checkpoints hold pickles, so load only
-    those that you trust.
+    Args:
+        folder: What `save_checkpoint` or torch.distributed.checkpoint wrote.
+        model: A sharded or plain model, which may be on the meta device.
+        optimizer: An optimizer with the saved one's parameter groups.
+        weights_only: Run no code from the files. This reads what `torch.load` reads by default,
+            and NumPy's arrays and scalars. Pass False only for a checkpoint that you trust.
+
+    Returns:
+        The `extra` that this rank saved. On another number of ranks, what all saving ranks agreed
+        on comes back as it is, and dicts are compared key by key. Each part that differed is a
+        `PerRank`, which raises when it is used as a value and lists the values in `by_rank`.
+
+    Raises:
+        CheckpointError: A file is missing or damaged, holds a class that is not allowed, or does
+            not fit the model or the optimizer. Neither has then been changed.
+
+    Example:
+        ```py
+        extra = tshard.load_checkpoint("runs/last", model, optimizer)
+        torch.set_rng_state(extra["rng"])
+        ```
     """
-    import torch.distributed.checkpoint as dcp
+    from tshard.checkpoint import storage
 
     path, doing = job.local_path(folder), f"load {folder}"
-    job.on_every_rank(doing, _finish_last_save)
-    index = job.on_every_rank(doing, lambda: read_index(path))
+    job.on_every_rank(doing, finish_last_save)
+    index = job.on_every_rank(doing, lambda: read_index(path, weights_only))
     job.on_every_rank(doing, lambda: verify_own_share(path, index))
-
-    def read(part: dict[str, Any]) -> dict[str, Any]:
-        _run(doing, dcp.load, part, storage_reader=dcp.FileSystemReader(path))
-        return part
+    use_plain_names(index)
 
     def saved(prefix: str) -> dict[str, Any]:
         return {k: v for k, v in index.state_dict_metadata.items() if k.startswith(prefix)}
+
+    def read(part: dict[str, Any]) -> dict[str, Any]:
+        pickled = storage.read(doing, path, index, part)
+        return part | job.on_every_rank(
+            doing, lambda: {k: pickles.load_item(k, v, weights_only) for k, v in pickled.items()}
+        )
 
     # All that is small comes first, so that a mismatch is found before anything is overwritten.
     version = read(dict.fromkeys(saved("tshard.version"))).get("tshard.version", VERSION)
     if version > VERSION:
         raise CheckpointError(f"{folder} has format {version}; upgrade tshard to load it")
-    small = saved("tshard.") | saved("optimizer.param_groups.")
-    state = read({key: _blank(stored) for key, stored in small.items()})
-    keys = job.on_every_rank(doing, lambda: state_dicts.flatten({"model": model.state_dict()})[0])
+    wanted = extras.keys_to_read(saved("tshard."))
+    found = storage.read(doing, path, index, dict.fromkeys(wanted))
+    extra = job.on_every_rank(
+        doing, lambda: extras.restore([found[key] for key in wanted], weights_only)
+    )
+    keys = job.on_every_rank(doing, lambda: _flat(model.state_dict())[0])
     everyones = stages.of_all_ranks(keys)
     job.on_every_rank(doing, lambda: _check_model(keys, saved("model."), everyones))
+    small = {key: None for key, item in keys.items() if not isinstance(item, Tensor)}
+    moments = {} if optimizer is None else _own_moments(saved("optimizer.state."), index, model)
     if optimizer is not None:
-        groups = state_dicts.unflatten(state, index.planner_data).get("optimizer", {})
+        settings = saved("tshard.optimizer") | saved("optimizer.param_groups.")
+        small |= {key: _blank(stored) for key, stored in settings.items()}
+        small |= {key: None for key, (stored, _) in moments.items() if not hasattr(stored, "size")}
+    state = read(small)
+    if optimizer is not None:
+        groups = {k: v for k, v in state.items() if k.startswith("optimizer.param_groups.")}
+        groups = state_dicts.unflatten(groups, index.planner_data).get("optimizer", {})
         kind = state.get("tshard.optimizer")
         names = job.on_every_rank(doing, lambda: _parameter_names(optimizer, model))
         joined = stages.joined_groups([{"params": each} for each in names])
         job.on_every_rank(doing, lambda: _check_groups(optimizer, names, joined, groups, kind))
 
-    materialize(model, to_load=set(model.state_dict()))
+    materialize(model, to_load=by_plain_name(model.state_dict()))
     own = model.state_dict()
-    large, places = state_dicts.flatten({"model": own})
-    if optimizer is not None:
-        parameters = dict(model.named_parameters())
-        for key, stored in saved("optimizer.state.").items():
-            _, _, name, field, *_ = index.planner_data[key]
-            if name in parameters:  # Else it is another stage's.
-                large[key] = _blank(stored, None if field == "step" else parameters[name])
+    large, places = _flat(own)
+    large = {key: item for key, item in large.items() if key not in small}
+    large |= {key: _blank(*moment) for key, moment in moments.items() if key not in small}
     tree = state_dicts.unflatten(state | read(large), (index.planner_data or {}) | places)
-    own.update(tree.get("model", {}))
+    loaded = tree.get("model", {})
+    own.update({name: loaded[plain_name(name)] for name in own if plain_name(name) in loaded})
     model.load_state_dict(own)  # Tensors are in place already, but hooks and extra state are not.
     if optimizer is not None:
         optimizer.load_state_dict({"state": {}} | tree["optimizer"])
-    return state.get("tshard.extra", [None])[0]
+    return extra
+
+
+def _flat(model_state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    return state_dicts.flatten({"model": by_plain_name(model_state)})
+
+
+def _own_moments(
+    saved: dict[str, Any], index: Index, model: nn.Module
+) -> dict[str, tuple[Any, Tensor | None]]:
+    """The optimizer's stored state for this model, each with the parameter to lay it out like."""
+    parameters = by_plain_name(dict(model.named_parameters()))
+    found: dict[str, tuple[Any, Tensor | None]] = {}
+    for key, stored in saved.items():
+        _, _, name, field, *_ = index.planner_data[key]
+        if name in parameters:  # Else it is another stage's.
+            found[key] = stored, None if field == "step" else parameters[name]
+    return found
 
 
 def _blank(stored: Any, parameter: Tensor | None = None) -> Tensor | None:
@@ -252,7 +316,7 @@ def _check_groups(
     if len(own) != len(theirs):
         raise CheckpointError(f"it has {len(theirs)} parameter groups, not {len(own)}")
     for i, (names, group) in enumerate(zip(own, theirs, strict=True)):
-        if odd := sorted(set(joined[i]["params"]) ^ set(group["params"])):
+        if odd := sorted(set(joined[i]["params"]) ^ set(map(plain_name, group["params"]))):
             raise CheckpointError(f"parameter group {i} differs in {job.some(odd)}")
         # Missing options alone prove nothing: torch adds new ones, and fills them in.
         if kind not in (None, type(optimizer).__name__) and optimizer.defaults.keys() - group:
