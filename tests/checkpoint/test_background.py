@@ -12,7 +12,7 @@ pytestmark = pytest.mark.reads_values
 
 # The save's thread is held up until the groups are destroyed and the last line has run.
 PROGRAM = """
-import os, sys, threading, torch, torch.distributed as dist, tshard
+import os, sys, threading, time, torch, torch.distributed as dist, tshard
 
 folder, fault, fsync = sys.argv[1], sys.argv[2], os.fsync
 if "RANK" in os.environ:
@@ -25,16 +25,18 @@ model = tshard.shard_module(torch.nn.Linear(8, 8), mesh, {}, fully_shard=0)
 tshard.save_checkpoint(folder, model, extra="old")
 
 def late_fsync(descriptor):
-    threading.main_thread().join()
+    has_ended.wait()
+    time.sleep(0.1)
     if rank == 1 and fault == "full":
         raise OSError("no space left")
     if rank == 1 and fault == "killed":
         os._exit(9)
     fsync(descriptor)
 
-os.fsync = late_fsync
+os.fsync, has_ended = late_fsync, threading.Event()
 tshard.save_checkpoint(folder, model, extra="new", asynchronous=True)
 dist.destroy_process_group()
+has_ended.set()
 """
 
 

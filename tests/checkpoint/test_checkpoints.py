@@ -190,10 +190,10 @@ def test_training_goes_on_during_an_asynchronous_save(mesh, tmp_path, monkeypatc
 
     if dist.get_rank() == 1:
         monkeypatch.setattr(os, "fsync", lambda descriptor: 1 / 0)
-    with pytest.raises(CheckpointError, match="on rank 1: .*division"):
+    with pytest.raises(CheckpointError, match=r"on rank 1: .*division"):
         tshard.save_checkpoint(tmp_path, model, asynchronous=True).wait()
     tshard.save_checkpoint(tmp_path, model, asynchronous=True)
-    with pytest.raises(CheckpointError, match="on rank 1: .*division"):
+    with pytest.raises(CheckpointError, match=r"on rank 1: .*division"):
         tshard.save_checkpoint(tmp_path / "next", model)
     assert tshard.load_checkpoint(tmp_path, model) == {"step": 1}
 

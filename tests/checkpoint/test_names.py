@@ -60,7 +60,8 @@ def test_files_go_between_wrapped_and_bare_models(mesh, tmp_path):
 
     tshard.save_safetensors(tmp_path, model)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(full))
-    assert tshard.load_safetensors(tmp_path, again := wrapped(mesh)) == ([], [])
+    again = wrapped(mesh)
+    assert tshard.load_safetensors(tmp_path, again) == ([], [])
     torch.testing.assert_close(tshard.full_state_dict(again), full)
 
 

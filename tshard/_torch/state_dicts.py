@@ -69,7 +69,9 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """What a tensor subclass such as torchao's is made of. A plain tensor has nothing."""
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    if not is_traceable_wrapper_subclass(tensor):
+        return {}
+    names: list[str] = tensor.__tensor_flatten__()[0]
     return {name: getattr(tensor, name) for name in names}
 
 

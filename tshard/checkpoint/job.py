@@ -63,11 +63,11 @@ def _background_group_of(world: Group) -> Group:
 
     Once its ranks are connected it needs no store, whose host may exit first.
     """
-    store = dist.PrefixStore(
+    c10d: Any = dist  # Its stubs lack these two classes.
+    store = c10d.PrefixStore(
         f"tshard-save-{gathered(uuid.uuid4().hex)[0]}", world.get_group_store()
     )
-    gloo: Any = dist.ProcessGroupGloo
-    group: Group = gloo(store, rank(), size(), dist.default_pg_timeout)
+    group = c10d.ProcessGroupGloo(store, rank(), size(), dist.default_pg_timeout)
     _gather_through(group, None)  # Gloo can be set to connect on first use.
     return group
 

@@ -116,7 +116,7 @@ class _Array:
         return self._array
 
 
-def _scalar(dtype: _Dtype, content: bytes) -> object:
+def _scalar(dtype: Any, content: bytes) -> object:
     return np.frombuffer(content, copy.deepcopy(dtype))[0]
 
 

@@ -31,6 +31,7 @@ class Writer(dcp.FileSystemWriter):
         options: dict[str, Any] = {"per_thread_copy_ahead": 0} if copies else {}
         super().__init__(data, **options)
         self._copies = copies
+        self._source: dcp.SavePlanner | None = None
 
     def plan(self, doing: str, state: dict[str, Any]) -> None:
         """Every rank calls this. With `copies`, the state is free to change afterwards."""
@@ -48,7 +49,7 @@ class Writer(dcp.FileSystemWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
         self._plan = plan
-        self._source: dcp.SavePlanner | None = _Copies(plan, planner) if self._copies else planner
+        self._source = _Copies(plan, planner) if self._copies else planner
         nothing: Future[list[Any]] = Future()
         nothing.set_result([])
         return nothing

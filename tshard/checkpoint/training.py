@@ -236,7 +236,9 @@ def load_checkpoint(
     keys = job.on_every_rank(doing, lambda: _flat(model.state_dict())[0])
     everyones = stages.of_all_ranks(keys)
     job.on_every_rank(doing, lambda: _check_model(keys, saved("model."), everyones))
-    small = {key: None for key, item in keys.items() if not isinstance(item, Tensor)}
+    small: dict[str, Any] = {
+        key: None for key, item in keys.items() if not isinstance(item, Tensor)
+    }
     moments = {} if optimizer is None else _own_moments(saved("optimizer.state."), index, model)
     if optimizer is not None:
         settings = saved("tshard.optimizer") | saved("optimizer.param_groups.")

@@ -96,7 +96,7 @@ def files_of(path: Path) -> dict[Path, list[str] | None]:
 
 def survey(path: Path) -> dict[str, Stored]:
     """Every tensor of a file or an index, by its key."""
-    found = {}
+    found: dict[str, Stored] = {}
     for file, listed in files_of(path).items():
         opened = _open(file)
         present = opened.keys()

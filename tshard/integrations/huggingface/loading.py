@@ -301,7 +301,7 @@ def _build_diffusers(files: _Files, kind: Any, config: Any, dtype: torch.dtype |
 def _parameters_on_meta(dtype: torch.dtype) -> Iterator[None]:
     """Build with real buffers: diffusers computes them in `__init__`, and files lack them."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # It is being tied.
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
