@@ -8,7 +8,7 @@ from torch import nn
 
 import tshard
 
-pytestmark = pytest.mark.reads_values
+pytestmark = pytest.mark.slow
 
 # The save's thread is held up until the groups are destroyed and the last line has run.
 PROGRAM = """
@@ -41,12 +41,7 @@ has_ended.set()
 
 
 @pytest.mark.parametrize(
-    ("fault", "codes"),
-    [
-        ("none", [0, 0]),
-        pytest.param("full", [1, 1], marks=pytest.mark.slow),
-        pytest.param("killed", [1, 9], marks=pytest.mark.slow),
-    ],
+    ("fault", "codes"), [("none", [0, 0]), ("full", [1, 1]), ("killed", [1, 9])]
 )
 def test_a_save_outlives_the_program_or_fails_it(tmp_path, fault, codes):
     command = [sys.executable, "-c", PROGRAM, tmp_path, fault]
@@ -62,7 +57,6 @@ def test_a_save_outlives_the_program_or_fails_it(tmp_path, fault, codes):
     assert found == ("new" if fault == "none" else "old")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first_rank_hosts_store", ["0", "1"])
 def test_under_torchrun(tmp_path, monkeypatch, first_rank_hosts_store):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", first_rank_hosts_store)

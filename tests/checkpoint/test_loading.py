@@ -1,5 +1,6 @@
 """Building on the meta device, and safetensors in both directions."""
 
+import copy
 import json
 import os
 
@@ -250,3 +251,17 @@ def test_scalars_empty_tensors_and_integers_make_the_round_trip(tmp_path):
     tshard.load_safetensors(tmp_path, other)
     torch.testing.assert_close(other.state_dict(), model.state_dict())
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
+
+
+@pytest.mark.slow
+@pytest.mark.distributed(2)
+def test_weights_quantised_after_sharding_are_gathered(mesh):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(32, 8)).to(mesh.device_type)
+    model = tshard.shard_module(copy.deepcopy(plain), mesh, {"0.weight": Shard(0)})
+    for each in (plain, model):
+        quantize_(each, Int8WeightOnlyConfig(version=2))
+    codes = tshard.full_state_dict(model)["0.weight"].qdata
+    assert type(codes) is torch.Tensor and torch.equal(codes, plain[0].weight.qdata.cpu())

@@ -110,7 +110,7 @@ def test_modules_that_transformers_keeps_in_float32(mesh, tmp_path):
     assert_same(tshard.from_pretrained(tmp_path, mesh, dtype=torch.float16, **SPLIT), theirs)
 
 
-@pytest.mark.distributed(3)
+@pytest.mark.distributed(2)
 def test_stored_tensors_that_transformers_splits(mesh, tmp_path):
     publish(hf.NomicBertModel(hf.NomicBertConfig(**SIZES, num_attention_heads=2)), tmp_path)
     assert any("Wqkv" in key for key in load_file(tmp_path / "model.safetensors"))

@@ -136,7 +136,9 @@ def _fetch(name: job.StrPath, revision: str | None, subfolder: str, variant: str
     config = weight_files.read_json(config_file)
     if not isinstance(config, dict):
         raise CheckpointError(f"{config_file} must hold a JSON object")
-    if config.get("quantization_config"):  # Its scales would pass for keys that are left over.
+    configs = [config, *(part for part in config.values() if isinstance(part, dict))]
+    if any(part.get("quantization_config") for part in configs):
+        # Its scales would pass for keys that are left over, and the weights would be wrong.
         raise CheckpointError(
             "it is quantised; load it with its own library and pass the model to shard_module"
         )
