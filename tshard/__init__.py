@@ -4,12 +4,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tshard import tensor_methods as _members  # noqa: F401
 from tshard.checkpoint.export import full_state_dict, save_safetensors
+from tshard.checkpoint.extras import PerRank
 from tshard.checkpoint.job import CheckpointError
 from tshard.checkpoint.materialize import init_parameters
 from tshard.checkpoint.reading import load_safetensors
 from tshard.checkpoint.training import PendingSave, load_checkpoint, save_checkpoint
-from tshard.comm.agreement import RanksDisagree
 from tshard.comm.costs import set_profile
+from tshard.comm.meetings import RanksDisagree
 from tshard.core.creation import (
     distribute_tensor,
     empty,
@@ -30,6 +31,7 @@ from tshard.integrations.prepare import prepare
 from tshard.model_sharding import shard_module
 from tshard.parallel.state import no_sync
 from tshard.parallel.tensor.styles import distribute_module
+from tshard.pickling import pickle_shards
 from tshard.planning.making import complete_plan, make_plan
 from tshard.planning.plan import Plan
 from tshard.propagation import (
@@ -61,6 +63,7 @@ __all__ = [
     "MemoryBudgetError",
     "Partial",
     "PendingSave",
+    "PerRank",
     "Placement",
     "Plan",
     "RanksDisagree",
@@ -87,6 +90,7 @@ __all__ = [
     "matmul",
     "no_sync",
     "ones",
+    "pickle_shards",
     "prepare",
     "rand",
     "randn",

@@ -7,10 +7,13 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tshard._torch.subclass import pytree
+from tshard.comm.mesh import mesh_of
+from tshard.core.from_shards import even_whole
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.propagation.placements import REPLICATE, describe
@@ -97,10 +100,18 @@ def local_map(
         for i, layout in enumerate(_one_each(given, items, "out_placements")):
             if isinstance(items[i], Tensor):
                 # After uneven inputs only the other ranks can tell the whole's shape.
-                items[i] = ShardedTensor.from_local(items[i], mesh, layout, run_check=not is_even)
+                items[i] = _joined(items[i], mesh, layout, is_even)
         return pytree.tree_unflatten(items, structure)
 
     return on_shards
+
+
+def _joined(shard: Tensor, mesh: DeviceMesh | None, layout: Placements, is_even: bool) -> Tensor:
+    if not is_even or torch.compiler.is_compiling():  # A graph takes the shards to be equal.
+        return ShardedTensor.from_local(shard, mesh, layout, run_check=not is_even)
+    live = mesh_of(mesh)
+    shape = even_whole(shard.shape, as_placements(layout, live), live)
+    return ShardedTensor.from_local(shard, mesh, layout, shape=shape)
 
 
 def _one_each(

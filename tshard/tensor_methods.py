@@ -21,7 +21,7 @@ from tshard.comm.mesh import mesh_in, mesh_of
 from tshard.compiling import dispatch as traced_dispatch
 from tshard.compiling import joining as traced_joining
 from tshard.compiling import protocol
-from tshard.core import creation, from_shards, redistribution
+from tshard.core import creation, from_shards, redistribution, scalars
 from tshard.core.autograd import functorch, leaf_hooks
 from tshard.core.dispatch import eager
 from tshard.core.fastpath import arithmetic, linear
@@ -106,14 +106,27 @@ def item(self: ShardedTensor) -> complex | None:
 
 @_method
 def tolist(self: ShardedTensor) -> object:
+    scalars.before_host_read(self._value, "tolist()")
     with torch.no_grad():
         return self.full_tensor().tolist()
 
 
 @_method
 def numpy(self: ShardedTensor, *, force: bool = False) -> object:
-    """A copy: an array cannot share memory with several ranks."""
-    return self.full_tensor().clone().numpy(force=force)
+    """An array cannot share memory with several ranks, so it is a copy, and refuses writes."""
+    scalars.before_host_read(self._value, "numpy()")
+    array = self.full_tensor().clone().numpy(force=force)
+    array.flags.writeable = False
+    return array
+
+
+@_method
+def __copy__(self: ShardedTensor) -> Tensor:
+    twin = self.detach().requires_grad_(self.requires_grad)
+    if self._is_marked_parameter:
+        twin = torch.nn.Parameter(twin, self.requires_grad)
+    vars(twin).update(users_attributes(self))
+    return twin
 
 
 def _lacks_memory(tensor: ShardedTensor) -> str:
@@ -198,7 +211,7 @@ _MEMBERS: dict[str, object] = {
     "data": property(subclass.get_data, _set_data),
     "grad": property(subclass.get_gradient, _set_gradient, _set_gradient),
     "_is_param": property(lambda self: self._is_marked_parameter, mark_parameter),
-    "__reduce_ex__": lambda self, protocol: pickling.reduce(self),
+    "__reduce_ex__": pickling.reduce,
     # Memory.
     **dict.fromkeys(("__dlpack__", "apply_", "share_memory_"), _needs_memory),
     "__cuda_array_interface__": property(_no_array_interface),

@@ -19,8 +19,10 @@ from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import meta_names
 from tshard.checkpoint.names import by_plain_name, unwrapped
 from tshard.checkpoint.weight_files import CONFIG_FILE, NAMED_WEIGHTS
-from tshard.core.tensor import ShardedTensor
-from tshard.propagation.call import map_leaves
+from tshard.comm.meetings import meet
+from tshard.comm.mesh import mesh_in
+from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.propagation.call import leaves, map_leaves
 
 
 class _Part(NamedTuple):
@@ -69,6 +71,10 @@ def _refill(table: dict[str, Any], items: dict[str, Any]) -> None:
 
 def whole_state(state: dict[str, Any], rank: int | None) -> dict[str, Any]:
     keeps = rank in (None, job.rank())
+    specs = [spec_of(tensor) for tensor in leaves(state, ShardedTensor)]
+    for mesh in dict.fromkeys(mesh_in(spec) for spec in specs):
+        axes = {a for s in specs if s.mesh is mesh for a in (*s.shard_axes, *s.partial_axes)}
+        meet(mesh, tuple(sorted(axes)), "whole weights", "gathering the weights")
     copies: dict[Tensor, Tensor | None] = {}  # So tied tensors stay tied.
 
     def gather(tensor: Tensor) -> Tensor | None:

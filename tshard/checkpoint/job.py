@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from tshard._torch.c10d import Group
 from tshard.comm.agreement import gather_objects
+from tshard.comm.meetings import meet
 from tshard.comm.mesh import mesh_like
 
 _T = TypeVar("_T")
@@ -102,7 +103,9 @@ def gathered(item: _T) -> list[_T]:
     if not dist.is_initialized():
         return [item]
     device, _, _ = dist.get_backend_config().partition(":")  # As in "cuda:nccl".
-    return gather_objects(item, mesh_like(device, [size()], range(size()), ()), "a checkpoint")
+    everyone = mesh_like(device, [size()], range(size()), ())
+    meet(everyone, everyone.axes, "files", "saving or loading")
+    return gather_objects(item, everyone, "a checkpoint", meets_first=False)
 
 
 def on_every_rank(doing: str, function: Callable[[], _T]) -> _T:

@@ -30,6 +30,7 @@ from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
 from tshard.checkpoint.names import by_plain_name, plain_name
 from tshard.core.tensor import ShardedTensor
+from tshard.parallel.state import schedulers_in
 from tshard.propagation.call import leaves
 
 if TYPE_CHECKING:
@@ -78,6 +79,9 @@ def save_checkpoint(
     from tshard.checkpoint.storage import Writer
 
     path, doing = job.local_path(folder), f"save {folder}"
+    job.gathered(None)  # A rank that is alone here must find out before it sends anything.
+    for scheduler in schedulers_in(model):  # Forward may have changed them since the last backward.
+        scheduler.broadcast_buffers()
     state: dict[str, Any] = {"model": by_plain_name(model.state_dict())}
     state["tshard"] = {"version": VERSION}
     if optimizer is not None:

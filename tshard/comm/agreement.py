@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tshard import events
 from tshard._torch import c10d
 from tshard.comm.collectives import Channel
+from tshard.comm.meetings import RanksDisagree, where
 from tshard.comm.mesh import Axes, Mesh
 from tshard.kernels.backend import is_capturing
 
@@ -23,17 +23,11 @@ _T = TypeVar("_T")
 CHECKS_EVERY_OP = os.environ.get("TSHARD_CHECK", "0") not in ("", "0")
 
 
-class RanksDisagree(ValueError):
-    """The ranks of a mesh did not all do or hold the same.
-
-    The message names your line and the fix. It is raised on every rank that took part, and on a
-    rank that ran a line alone, such as a gather under `if rank == 0`.
-    """
-
-
-def gather_objects(item: _T, mesh: Mesh, cause: str, axes: Axes | None = None) -> list[_T]:
+def gather_objects(
+    item: _T, mesh: Mesh, cause: str, axes: Axes | None = None, meets_first: bool = True
+) -> list[_T]:
     """Every rank's item, in mesh order. Items that all agree take one small collective."""
-    channel = Channel(mesh, mesh.axes if axes is None else axes, cause)
+    channel = Channel(mesh, mesh.axes if axes is None else axes, cause, meets_first=meets_first)
     if mesh.is_fake:  # A dry run still counts that collective.
         channel.stack(torch.empty(2, dtype=torch.int64, device="meta"))
         return [item] * channel.ranks
@@ -51,11 +45,6 @@ def gather_objects(item: _T, mesh: Mesh, cause: str, axes: Axes | None = None) -
     padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
     rows = channel.stack(padded.to(mesh.device)).cpu().numpy()
     return [pickle.loads(row.tobytes()) for row in rows]
-
-
-def where() -> str:
-    frame, _ = events.user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def fingerprint(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""The only module that communicates.
+"""The collectives that carry tensors.
 
 It keeps NCCL's rules on every back end: buffers are contiguous, gathers and scatters are even,
 only dtypes that all back ends know go on the wire, and a caller holds its buffers until `wait()`.
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tshard import events
 from tshard._torch import autograd, c10d, dynamo
+from tshard.comm.meetings import meet_if_line_is_new
 from tshard.comm.mesh import Axes, Lane, Mesh
 from tshard.propagation.steps import Step
 
@@ -96,6 +97,7 @@ class Channel(NamedTuple):
     cause: events.Cause
     steps: tuple[Step, ...] = ()
     lane: Lane | None = None
+    meets_first: bool = True  # False if ranks may rightly get here from different lines.
 
     @property
     def overlaps(self) -> bool:
@@ -182,6 +184,8 @@ class Channel(NamedTuple):
         if sent.dtype not in _WIRE_DTYPES:
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
         group, overlaps = self.mesh.group(self.axes, self.lane or Lane.ACTIVATIONS), self.overlaps
+        if self.meets_first and not (overlaps or self.mesh.is_fake):
+            meet_if_line_is_new(self.mesh, self.axes, group)
         self.mesh.world.watchdog.started[group] += 1
         if sent.is_cpu and not self.mesh.is_fake:
             received, sent = received.detach(), sent.detach()

@@ -14,14 +14,9 @@ import torch
 from torch import Tensor
 
 from tshard import events
-from tshard.comm.agreement import (
-    CHECKS_EVERY_OP,
-    RanksDisagree,
-    gather_objects,
-    require_same,
-    where,
-)
+from tshard.comm.agreement import CHECKS_EVERY_OP, gather_objects, require_same
 from tshard.comm.collectives import Channel
+from tshard.comm.meetings import RanksDisagree, where
 from tshard.comm.mesh import Axes, Mesh
 from tshard.kernels.backend import is_capturing
 

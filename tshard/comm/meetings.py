@@ -21,8 +21,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tshard import events
-from tshard._torch import autograd, c10d, dynamo
-from tshard.comm.agreement import RanksDisagree, where
+from tshard._torch import autograd, c10d
 from tshard.comm.mesh import Axes, Mesh
 from tshard.comm.watchdog import Status, Waiting, Watchdog
 
@@ -33,14 +32,26 @@ _PATIENCE = timedelta(seconds=1)  # Before the first question.
 _ANSWER_SECONDS = 10.0  # A watchdog answers within a second, unless its process hogs the GIL.
 _LONGEST_PAUSE = 16.0  # Between questions.
 _SLOW_SECONDS = 10.0  # After this, the wait is logged.
-_RECHECK = 64  # A line that all ranks have run together is checked again at every so many visits.
 EVERY_RANK = "run this line on every rank, and use its result on the one that needs it"
+
+
+class RanksDisagree(ValueError):
+    """The ranks of a mesh did not all do or hold the same.
+
+    The message names your line and the fix. It is raised on every rank that took part, and on a
+    rank that ran a line alone, such as a gather under `if rank == 0`.
+    """
 
 
 class WentElsewhere(RanksDisagree):
     """`following` has each peer's `Watchdog.following`."""
 
     following: list[dict[str, int]]
+
+
+def where() -> str:
+    frame, _ = events.user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def meet(mesh: Mesh, axes: Axes, topic: str, what: str, fix: str = EVERY_RANK) -> None:
@@ -58,18 +69,21 @@ def meet_at_line(mesh: Mesh, axes: Axes, what: str) -> None:
     meet(mesh, axes, f"{what} at {line}", what)
 
 
-def meet_now_and_then(mesh: Mesh, axes: Axes, what: str) -> None:
-    """`meet`, for a call that a steady step makes: at a line's first visit, and then seldom."""
-    if mesh.is_fake or autograd.backward_pass_id() >= 0 or dynamo.is_making_graph():
+def meet_if_line_is_new(mesh: Mesh, axes: Axes, group: c10d.Group) -> None:
+    """`meet` before the first collective that a line of the program starts on a group.
+
+    A line that only one rank runs is thus caught at once, and a steady step meets nobody.
+    """
+    if autograd.backward_pass_id() >= 0:  # Its lines are those of forward.
         return
     frame, _ = events.user_frame()
-    visits, line = (
-        mesh.world.watchdog.visits,
-        (frame.f_code.co_filename, frame.f_lineno, mesh.ranks),
+    line, known = (
+        (frame.f_code.co_filename, frame.f_lineno, group),
+        mesh.world.watchdog.shared_lines,
     )
-    if visits[line] % _RECHECK == 0:
-        meet(mesh, axes, what, what)
-    visits[line] += 1
+    if line not in known and not line[0].startswith("<eval_with_key>"):  # A graph's, which is new.
+        meet(mesh, axes, "a new line", "a collective")
+        known.add(line)
 
 
 class _Meeting:

@@ -76,6 +76,8 @@ class Mesh(Topology):
         self._assumed = world.assumed.get(device_mesh) or world.assumed.get(
             c10d.root_of(device_mesh)
         )
+        if self.is_fake and self._assumed and self._assumed.profile == CPU:  # It plays gloo.
+            self.has_reduce_scatter = False
         if os.environ.get("TSHARD_PROFILE") and self.coordinate is not None:
             self._shared_profile()  # A bad one fails now, rather than at some later op.
 
@@ -203,6 +205,10 @@ class Mesh(Topology):
         axes = tuple(other.names.index(name) for name in self.names)
         return axes if list(axes) == sorted(axes) else None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A model's pins hold their mesh."""
+        return _unpickled, (self.device_type, self.shape, self.ranks, self.names, self.local_axes)
+
     def __deepcopy__(self, memo: object) -> Mesh:
         return self
 
@@ -327,6 +333,10 @@ def mesh_like(
             return mesh
     grid = torch.tensor(ranks, device="cpu").view(*shape)
     return mesh_of(DeviceMesh(device_type, grid, mesh_dim_names=tuple(names) or None))
+
+
+def _unpickled(*description: Any) -> Mesh:
+    return mesh_like(*description[:-1]).with_local_axes(description[-1])
 
 
 def common_mesh(meshes: Sequence[Mesh]) -> Mesh | None:

@@ -20,7 +20,7 @@ from tshard.compiling import outputs
 from tshard.compiling.inputs import Input
 from tshard.compiling.joining import mesh_named, name_of, prepared
 from tshard.compiling.value import Traced, traced
-from tshard.core import mirrors, redistribution
+from tshard.core import mirrors, redistribution, scalars
 from tshard.core.interop import data_ptr
 from tshard.core.tensor import ShardedTensor, shard_of, spec_of, value_of, wrap
 from tshard.core.value import Value
@@ -110,6 +110,7 @@ def unflatten(
     if known.sibling is not None:
         outputs.join_siblings(value, known.sibling)
         _joined_shards[known.ids] = shard
+    scalars.reduce_now([value])  # Such as the loss that a compiled model returns.
     tensor = wrap(value)
     if known.steps is not None:
         outputs.offer_replay(tensor, known.steps)

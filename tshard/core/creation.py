@@ -14,6 +14,7 @@ from tshard._torch import dynamo
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh, mesh_of
+from tshard.core.from_shards import even_whole
 from tshard.core.interop import quantised
 from tshard.core.layouts import as_placements, make_spec
 from tshard.core.redistribution import moved
@@ -185,7 +186,10 @@ def shard_batch(
         is_uneven = any(each != own for each in found)
 
     def join(tensor: Tensor) -> Tensor:
-        return ShardedTensor.from_local(tensor, mesh.device_mesh, layout, run_check=is_uneven)
+        shape = None if is_uneven else even_whole(tensor.shape, layout, mesh)
+        return ShardedTensor.from_local(
+            tensor, mesh.device_mesh, layout, run_check=is_uneven, shape=shape
+        )
 
     return _map_batch(join, batch)
 

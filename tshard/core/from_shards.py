@@ -17,6 +17,7 @@ from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.redistribution import join
 from tshard.core.tensor import ShardedTensor
 from tshard.core.value import Value
+from tshard.kernels.backend import is_capturing
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Layout, Placement, Shard, describe
 from tshard.propagation.spec import Shape, Spec, packed
@@ -42,8 +43,11 @@ def from_local(
         local = local.to(mesh.device)
     here, shape = mesh.coordinate, None if shape is None else tuple(shape)
     stride = None if stride is None else tuple(stride)
-    if (run_check or CHECKS_EVERY_OP) and here is not None:
-        shape = _checked_shape(local, mesh, placements, shape, may_be_uneven=run_check)
+    # A rank cannot tell from its own shard that the others' are as large.
+    is_cut = any(p.is_shard() and n > 1 for p, n in zip(placements, mesh.shape, strict=False))
+    must_ask = shape is None and is_cut and not is_capturing(mesh.device)
+    if (run_check or must_ask or CHECKS_EVERY_OP) and here is not None:
+        shape = _checked_shape(local, mesh, placements, shape)
     spec, expected = _joined_spec(mesh, local.shape, placements, local.dtype, shape, stride)
     require_shard_shape(spec, expected, local)
     tensor = join(local, spec, Value, grad_placements)
@@ -100,7 +104,6 @@ def _checked_shape(
     mesh: Mesh,
     placements: Layout,
     shape: Shape | None,
-    may_be_uneven: bool,
 ) -> Shape:
     """Compare what all ranks passed, so that all raise or none does."""
     call = f"{local.ndim}-D {local.dtype} shards as {describe(placements)} of shape {shape}"
@@ -108,7 +111,7 @@ def _checked_shape(
     calls, shapes = zip(*gather_objects((call, tuple(local.shape)), mesh, _CAUSE), strict=True)
     require_same("from_local", calls, mesh, "pass the same on every rank")
     held = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
-    if shape is None and may_be_uneven:
+    if shape is None:
         layout = make_spec("from_local", mesh, (0,) * local.ndim, placements, local.dtype)
         shape = tuple(
             sum(

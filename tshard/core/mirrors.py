@@ -6,6 +6,7 @@ the root and each mirror take their shards from it. The architecture page has a 
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from tshard._torch import subclass
 from tshard.comm.agreement import gather_objects
+from tshard.comm.meetings import meet
 from tshard.comm.mesh import mesh_in
 from tshard.core import captures
-from tshard.core.value import Flip, Value, in_mode_of, settled
+from tshard.core.value import Flip, Loan, Value, in_mode_of, settled
 from tshard.kernels.boxes import extent
 from tshard.transfer.sizes import hint
 
@@ -28,7 +30,8 @@ class Mirrors:
     """The live mirrors of one root, which may be other ones on each rank.
 
     A write that the engine sees refreshes them at once, so that reading one never communicates.
-    A graph or a checkpoint writes unseen, and then the next read catches up.
+    A graph, a checkpoint or the holder of a lent shard writes unseen, and then the next read
+    catches up.
     """
 
     def __init__(self, is_traced: bool) -> None:
@@ -55,6 +58,15 @@ class Mirrors:
             self._lent[id(tensor)] = weakref.ref(tensor), None
 
     def catch_up(self, root: Value) -> None:
+        if (loan := root.loan) is not None and loan.was_written():
+            mesh = mesh_in(root.spec)
+            what = f"passing a write to a shard of {root.spec} on to its views"
+            meet(
+                mesh, mesh.axes, what, what, "write on every rank, or to the sharded tensor itself"
+            )
+            root.version += 1
+            self.refresh(root, [loan.mirror] if loan.mirror is not None else ())
+            loan.reset()
         is_stale = self.is_stale or (root.in_cuda_graph and self._replays != captures.state.replays)
         for reference, version in self._lent.values():
             tensor = reference()
@@ -65,6 +77,7 @@ class Mirrors:
     def refresh(self, root: Value, written: Sequence[Value]) -> None:
         """Pass on what was written to these mirrors, and bring all of them up to date."""
         self._lent.clear()
+        _renew_loan(root)
         self.is_stale = False
         self._replays = captures.state.replays
         cause = "writing a view back to its base" if written else "refreshing views after a write"
@@ -81,6 +94,31 @@ class Mirrors:
                 _take_from(flipped(memory, mirror.flips), mirror)
 
 
+def note_loan(value: Value, alias: Tensor) -> None:
+    """Call when a user gets a value's shard, and may write to it."""
+    if alias.is_inference():  # It has no version counter.
+        return
+    root = value.root or value
+    if root.mirrors is not None and root.loan is not None and root.loan.was_written():
+        return  # That write has yet to be passed on, and its counter sees the next one too.
+    if root.total is not None and root.known_total() is None:
+        root.total = None
+    root.loan = loan = Loan(alias)
+    if value.is_mirror and root.pending is None:
+        loan.mirror = Value(value.spec, value.local)  # Which does not count as a live mirror.
+        loan.mirror.offset, loan.mirror.flips = value.offset, value.flips
+        loan.reset(math.inf)  # A stale copy must never be taken for a write.
+        root.needs_refresh = True
+
+
+def _renew_loan(root: Value) -> None:
+    """All aliases are about to agree. Torch counts a write of ours only once we have returned."""
+    if root.loan is not None and root.loan.mirror is not None:
+        root.loan, root.needs_refresh = None, root.pending is not None
+    elif root.loan is not None:
+        root.loan.reset(1)
+
+
 def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -88,6 +126,8 @@ def _version(tensor: Tensor) -> int | None:
 def mirrors_of(root: Value) -> Mirrors:
     if not isinstance(root.mirrors, Mirrors):
         root.mirrors = Mirrors(root.is_traced)
+        if root.loan is not None:  # The first mirror has whatever was written until now.
+            root.loan.reset()
     return root.mirrors
 
 
@@ -194,3 +234,4 @@ def _forget_dead_mirrors(roots: Sequence[Value]) -> None:
             for root, answers in zip(own, zip(*everyone, strict=True), strict=True):
                 if not any(answers):
                     root.mirrors = None
+                    _renew_loan(root)

@@ -9,14 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tshard.comm.agreement import (
-    RanksDisagree,
-    fingerprint,
-    gather_objects,
-    require_same,
-    together,
-    where,
-)
+from tshard.comm.agreement import fingerprint, gather_objects, require_same, together
+from tshard.comm.meetings import RanksDisagree, where
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core import captures
 from tshard.core.tensor import ShardedTensor, shard_of, spec_of

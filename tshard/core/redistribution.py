@@ -17,7 +17,7 @@ from tshard._torch import dynamo
 from tshard._torch.autograd import Context, Function
 from tshard.comm.agreement import CHECKS_EVERY_OP
 from tshard.comm.mesh import Mesh, mesh_in
-from tshard.core import rank_check
+from tshard.core import mirrors, rank_check
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Maker, Value, settled, started
@@ -250,7 +250,9 @@ def to_local(tensor: ShardedTensor, grad_placements: Placements = None) -> Tenso
     if tensor._value.is_traced or is_differentiated(tensor):
         local: Tensor = _ToLocal.apply(tensor, grad_placements)
         return local
-    return _lend(tensor)
+    local = _lend(tensor)
+    mirrors.note_loan(tensor._value, local)
+    return local
 
 
 def _lend(tensor: ShardedTensor) -> Tensor:

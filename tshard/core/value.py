@@ -46,6 +46,35 @@ class GradientRecord:
     on_settled: Callable[[], None] | None = None
 
 
+class Loan:
+    """A shard that `to_local` has lent. tshard sees no write to it, but its version counter does.
+
+    tshard's own writes move that counter too, so they `reset` the loan.
+    """
+
+    # How far the counter may move with no write from outside. Up to that, the values decide.
+    _allowance: float = 0
+    _values: Tensor | None = None
+    mirror: Value | None = None  # A copy of the mirror whose shard it is.
+
+    def __init__(self, alias: Tensor) -> None:
+        self._alias, self._version = alias, alias._version
+
+    def reset(self, allowance: float = 0) -> None:
+        self._version, self._allowance = self._alias._version, allowance
+        self._values = self._alias.detach().clone() if allowance else None
+
+    def was_written(self) -> bool:
+        moves = self._alias._version - self._version
+        if moves == 0 or moves > self._allowance or self._values is None:
+            return moves > 0
+        now, then = self._alias.detach(), self._values
+        if bool(((now != then) & ((now == now) | (then == then))).any()):  # NaN equals NaN here.
+            return True
+        self._version, self._allowance = self._alias._version, self._allowance - moves
+        return False
+
+
 class Value:
     """One rank's shard of a tensor, and the spec that says how it relates to the whole.
 
@@ -59,7 +88,7 @@ class Value:
     A value is of just one of these kinds, and the fields of the others keep their defaults:
 
         kind      root     own fields            needs_refresh
-        root      None     "Of roots", below     no
+        root      None     "Of roots", below     while a mirror's shard is on loan
         pending   None     pending, deferred     until its shard has arrived; then it is a root
         view      a root   offset, anchor        while its root may yet be settled
         mirror    a root   offset, flips         always
@@ -70,7 +99,9 @@ class Value:
     # Defaults live on the class, so that making a value sets just two attributes.
     is_traced = False
     needs_refresh = False
-    scattered: tuple[Spec, int, Tensor] | None = None  # The last reduce-scatter, and its version.
+    scattered: tuple[Spec, object, Tensor] | None = (
+        None  # The last reduce-scatter, and its version.
+    )
     is_borrowed = False  # The shard came from outside, where autograd may have saved it.
     lent: tuple[ref[Tensor], Tensor] | None = None  # A wrapper, and the shard as graphs get it.
 
@@ -93,6 +124,10 @@ class Value:
     in_cuda_graph = False
     mirrors: Followers | None = None  # None only if no rank has any.
     gradient: GradientRecord | None = None
+    total: tuple[int, Tensor] | None = (
+        None  # Of a pending scalar, with its version; see scalars.py.
+    )
+    loan: Loan | None = None  # The latest, of its own shard or of an alias's.
 
     def __init__(self, spec: Spec, local: Tensor) -> None:
         self.spec = spec
@@ -140,6 +175,10 @@ class Value:
         With `borrow` a result may be a view of its source. With `donate` it may overwrite it.
         """
         if len(values) == 1:
+            if values[0].total is not None and targets[0].is_replicated:
+                total = values[0].known_total()
+                if total is not None:
+                    return [total.to(targets[0].shard_dtype, copy=True)]
             transfer = transfer_of((values[0].sent_spec(), targets[0]))
             return transfer([values[0].local], cause, borrow, donate)
         transfer = transfer_of(*zip([value.sent_spec() for value in values], targets, strict=True))
@@ -153,6 +192,12 @@ class Value:
             wire is not None and self.spec.partial_axes and self.spec.dtype.is_floating_point
         )
         return self.spec.replace(sum_dtype=wire) if is_summed else self.spec
+
+    def known_total(self) -> Tensor | None:
+        """A pending scalar's value, unless the scalar has been written since it was reduced."""
+        if self.total is None or self.total[0] != self.version:
+            return None
+        return None if self.loan is not None and self.loan.was_written() else self.total[1]
 
     def as_gradient(self) -> GradientRecord:
         if self.gradient is None:
@@ -176,6 +221,8 @@ class Value:
     def hold(self, spec: Spec, local: Tensor) -> None:
         """Protocol: make a root hold the same tensor with other reductions pending."""
         self.spec, self.local, self.scattered, self.lent = spec, local, None, None
+        if self.total is not None or self.loan is not None:
+            self.total = self.loan = None
 
     @staticmethod
     def later(spec: Spec, like: Tensor, pending: Callable[[], Tensor]) -> Value:
@@ -210,6 +257,8 @@ class Value:
             self.pending, self.deferred, self.needs_refresh = None, None, False
         elif self.is_mirror and self.root and self.root.mirrors:
             self.root.mirrors.catch_up(self.root)
+        elif self.mirrors is not None and self.loan is not None:  # A mirror's shard has been lent.
+            self.mirrors.catch_up(self)
         return self
 
     def _follow_root(self, old_spec: Spec, old_local: Tensor) -> None:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from tshard import events
 from tshard._torch import autograd, compat, dynamo, pipelining
 from tshard.comm import comparisons
-from tshard.comm.agreement import RanksDisagree, fingerprint, gather_objects, require_same, where
-from tshard.comm.meetings import meet_now_and_then
+from tshard.comm.agreement import fingerprint, gather_objects, require_same
+from tshard.comm.meetings import RanksDisagree, where
 from tshard.comm.mesh import Mesh
 from tshard.core import audit
 from tshard.core.tensor import ShardedTensor, spec_of
@@ -44,6 +44,13 @@ class InputCheck:
         state.hooks.before(state.model, partial(_before, self), first=True)
         state.hooks.after(state.model, partial(_after, self))
 
+        state.on_compile = self._check_outside
+
+    def _check_outside(self, wrapper: nn.Module) -> None:
+        """Hooks inside a compiled model are only traced. Its wrapper's run at every call."""
+        wrapper.register_forward_pre_hook(partial(_before, self), with_kwargs=True)
+        wrapper.register_forward_hook(partial(_after, self))
+
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_audit": None, "_generators": None}
 
@@ -55,8 +62,6 @@ class InputCheck:
             self.state.hooks.after(model, pipeline.whole_results)
         if mesh is None or (stage and stage.is_probing) or not self._may_check(mesh):
             return
-        if self._is_sharded and not is_traced:
-            meet_now_and_then(mesh, mesh.inner_axes, f"a call of {type(model).__name__}")
         if self._audit is not None:
             self._share_audit(mesh)
         plain = [tensor for tensor in tensors if audit.is_comparable(tensor)]

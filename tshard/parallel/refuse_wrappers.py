@@ -25,7 +25,7 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> 
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
     if isinstance(module, wrappers) and submodule is not None:
         _refuse(type(module).__name__, submodule.parameters())
-    state.note_submodule(module, submodule)
+    state.note_submodule(module, name, submodule)
 
 
 def install() -> None:

@@ -8,7 +8,7 @@ too. What cannot be pickled, the mesh and the scheduler, is made again when it i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,6 +61,9 @@ class ModelState:
         self.is_optional = options.scheduler_is_optional
         self.mesh_description = mesh.device_type, mesh.shape, mesh.ranks, mesh.names
         self.hooks, self.pins = ModelHooks(), ModelHooks()
+        self.on_compile: Callable[[nn.Module], None] | None = (
+            None  # Gets `torch.compile`'s wrapper.
+        )
         self.current_scheduler: FSDPScheduler | None = None
         self._mesh: Mesh | None = mesh
         self._is_stale = True  # The model's parameters or submodules have changed.
@@ -244,11 +247,14 @@ def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> Non
         state.note_parameter(module, name, parameter)
 
 
-def note_submodule(module: nn.Module, submodule: nn.Module | None) -> None:
+def note_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     if (state := owner_of(module)) is not None:
         state.note_submodule()
+    wrapped = vars(submodule).get(_ATTRIBUTE) if submodule is not None else None
+    if name == "_orig_mod" and wrapped is not None and wrapped.on_compile is not None:
+        wrapped.on_compile(module)
     own = parameter_table(submodule).values() if submodule is not None else ()
     if any(isinstance(parameter, ShardedTensor) for parameter in own):
         patches.apply(patches.Trigger.MODEL)  # It may be wrapped by a library imported since.

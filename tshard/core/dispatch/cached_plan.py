@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tshard.core.dispatch.execution import Execution
+from tshard.core import scalars
+from tshard.core.dispatch.execution import Args, Execution, Kwargs
 from tshard.core.dispatch.op_plan import OpPlan
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
-from tshard.propagation.call import Call
+from tshard.propagation.call import Call, leaves
 from tshard.propagation.spec import Spec
 from tshard.transfer.eager import transfer_of
 
@@ -44,6 +45,12 @@ class CachedExecution(Execution):
         super().__init__(plan)
         call, here = plan.call, self.mesh.coordinate
         self.form = Form.SEVERAL_WRITES if len(call.written) > 1 else Form.GENERAL
+        self._scalars = [
+            i for i, spec in enumerate(call.operands) if scalars.is_pending_scalar(spec)
+        ]
+        self._gives_scalar = here is not None and scalars.reduces_to_scalar(call, self.outputs)
+        if self._scalars or self._gives_scalar:
+            return
         if plan.settles_in_forward or plan.is_copy or reads_deferred or here is None:
             return
         if plan.moved:
@@ -69,6 +76,16 @@ class CachedExecution(Execution):
         elif _gives_only_new_reals(call):
             self.form = Form.SEVERAL
             self.all_strides = [spec.local_strides(here) for spec in self.outputs]
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], local_kwargs: Kwargs) -> Any:
+        if self._scalars:
+            operands = [self._operand(i, args, kwargs) for i in self._scalars]
+            if any([*map(scalars.settle_if_reduced, operands)]):
+                return NotImplemented
+        result = super().run(args, kwargs, shards, local_kwargs)
+        if self._gives_scalar and result is not NotImplemented:
+            scalars.reduce_now([tensor._value for tensor in leaves(result, ShardedTensor)])
+        return result
 
     def _find_local_moves(self) -> list[tuple[int, Any]]:
         """Empty unless the op has one new result, and moves only operands that are replicated."""

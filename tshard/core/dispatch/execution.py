@@ -183,7 +183,7 @@ class Execution:
         for i in self.plan.moved:
             value = self._operand(i, args, kwargs).freshen()
             last = value.scattered
-            if last and last[0] is targets[i] and last[1] == (value.root or value).version:
+            if last and last[0] is targets[i] and last[1] == self._version_of(i, args, kwargs):
                 _store(self.slots[i], shards, local_kwargs, last[2])
             elif value.local.is_conj():  # Lazy flags would be lost on the wire.
                 moving[i] = value.maker(value.spec, value.local.resolve_conj())
@@ -198,7 +198,12 @@ class Execution:
                 shard = self.kind.fit(shard, targets[i])
             _store(self.slots[i], shards, local_kwargs, shard)
             if value.spec.partial_axes:
-                value.scattered = targets[i], (value.root or value).version, shard
+                value.scattered = targets[i], self._version_of(i, args, kwargs), shard
+
+    def _version_of(self, index: int, args: Args, kwargs: Kwargs) -> object:
+        """It changes with each write. Only torch's counter sees those through `to_local`."""
+        value, tensor = self._operand(index, args, kwargs), _fetch(self.slots[index], args, kwargs)
+        return (value.root or value).version, value.is_traced or autograd.version_of(tensor)
 
     def _report_gather(self) -> None:
         call = self.call

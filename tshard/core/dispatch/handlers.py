@@ -14,7 +14,7 @@ from tshard._torch import autograd, dynamo
 from tshard.comm import agreement
 from tshard.comm.comparisons import check_generators
 from tshard.comm.mesh import mesh_in
-from tshard.core import mirrors
+from tshard.core import mirrors, scalars
 from tshard.core.autograd import leaf_hooks
 from tshard.core.dispatch.execution import Args, Kwargs
 from tshard.core.interop.aten_overrides import OVERRIDES
@@ -258,6 +258,12 @@ def _compare(run: Run, op: Op, args: Args, kwargs: Kwargs) -> bool | None:
     compare: Callable[..., Any] = torch.eq if op is aten.equal.default else aten.isclose
     agree = compare(*args, **kwargs)
     return agreement.tell_outsiders(agree.all().item(), mesh_in(spec_of(agree)))
+
+
+@handles("_local_scalar_dense")
+def _item(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
+    scalars.before_host_read(args[0]._value, "reading the value")
+    return run(op, args, kwargs)
 
 
 @handles("is_same_size")

@@ -74,8 +74,9 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., object]:
             return run(op, args, kwargs, None, True)
         if args[0].is_inference():  # Torch has rules of its own for these.
             return usual(*args, **kwargs)
+        result = run(op, args, kwargs, None, True)
         subclass.increment_version(args[:1])
-        return run(op, args, kwargs, None, True)
+        return result
 
     return method
 

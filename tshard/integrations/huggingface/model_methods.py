@@ -21,6 +21,7 @@ from tshard.core.redistribution import resized_like
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.state import schedulers_in
+from tshard.propagation.call import leaves, map_leaves
 
 Method = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -48,10 +49,21 @@ def _has_shards(state: Arguments) -> bool:
     return any(isinstance(item, ShardedTensor) for item in state.values())
 
 
+def _is_replicated(state: Arguments) -> bool:
+    return all(spec_of(tensor).is_replicated for tensor in leaves(state, ShardedTensor))
+
+
+def _as_plain(state: Arguments) -> Arguments:
+    """Of a replicated state, with no copy. Tied tensors stay tied."""
+    plain = {tensor: tensor.to_local().detach() for tensor in leaves(state, ShardedTensor)}
+    found: Arguments = map_leaves(plain.__getitem__, state, ShardedTensor)
+    return found
+
+
 def _save_model(save: Method, model: Any, given: Arguments) -> None:
     state = given.get("state_dict") or model.state_dict(keep_vars=True)
-    if not _has_shards(state):  # The caller has gathered it, and may be alone here.
-        save(**given)
+    if _is_replicated(state):  # Or the caller has gathered it. Either way it may be alone here.
+        save(**given | {"state_dict": _as_plain(state)})
         return
     given["state_dict"] = whole_state(state, rank=0)
     job.on_first_rank(f"write {given.get('save_directory')}", lambda: save(**given))
@@ -63,8 +75,11 @@ def _save_adapters(save: Method, model: Any, given: Arguments) -> None:
     if not _has_shards(state):
         save(**given)
         return
-    given["state_dict"] = adapter_state(model, state, given.get("save_embedding_layers", "auto"))
     given.setdefault("is_main_process", job.rank() == 0)
+    if _is_replicated(state):
+        save(**given | {"state_dict": _as_plain(state)})
+        return
+    given["state_dict"] = adapter_state(model, state, given.get("save_embedding_layers", "auto"))
     job.on_every_rank(f"write {given.get('save_directory')}", lambda: save(**given))
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tshard._torch import autograd, subclass
-from tshard.comm.agreement import RanksDisagree
+from tshard.comm.meetings import RanksDisagree
 from tshard.comm.mesh import Lane, Mesh
 from tshard.core.autograd.reducer import GradientReducer
 from tshard.core.redistribution import on_mesh, redistribute, terms_of

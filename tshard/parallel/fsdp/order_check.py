@@ -20,9 +20,9 @@ from typing import NamedTuple
 import torch
 
 from tshard._torch import subclass
-from tshard.comm.agreement import RanksDisagree, gather_objects, require_same, where
+from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.collectives import Channel
-from tshard.comm.meetings import WentElsewhere, meet
+from tshard.comm.meetings import RanksDisagree, WentElsewhere, meet, where
 from tshard.comm.mesh import Mesh
 from tshard.kernels.backend import is_capturing
 from tshard.parallel.fsdp.param_groups import ParamGroup
@@ -134,7 +134,8 @@ class CallOrder:
     def _agree_on(self, step: Step, gather: Callable[[Sequence[ParamGroup]], None]) -> None:
         mesh = self._mesh
         if self._has_experts and self._taken and not is_capturing(mesh.device):
-            require_same(_RULE, gather_objects(f"reached {step.name}", mesh, _CAUSE), mesh, _FIX)
+            found = gather_objects(f"reached {step.name}", mesh, _CAUSE, meets_first=False)
+            require_same(_RULE, found, mesh, _FIX)
             return
         following = mesh.world.watchdog.following
         following.pop(self._name, None)
@@ -158,7 +159,7 @@ class CallOrder:
 
     def _exchange_flags(self, device: torch.device, has_departed: bool) -> torch.Tensor:
         own = torch.full((1,), int(has_departed), device=device)
-        return Channel(self._mesh, self._mesh.local_axes, _CAUSE).stack(own)
+        return Channel(self._mesh, self._mesh.local_axes, _CAUSE, meets_first=False).stack(own)
 
     def _require_no_departure(self, device: torch.device) -> None:
         all_followed = ~self._exchange_flags(device, has_departed=False).any()
