@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 import socket
@@ -150,8 +149,9 @@ class Mesh(Topology):
 
     def with_local_axes(self, axes: Axes) -> Mesh:
         if axes not in self._variants:
-            variant = self._variants[axes] = copy.copy(self._variants[()])
-            variant.local_axes = axes
+            # `copy.copy` would go through `__reduce__`, which finds the mesh in use.
+            variant = self._variants[axes] = object.__new__(Mesh)
+            vars(variant).update(vars(self._variants[()]), local_axes=axes)
         return self._variants[axes]
 
     @property

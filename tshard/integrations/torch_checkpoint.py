@@ -12,8 +12,8 @@ from torch import Tensor
 from tshard import patches
 from tshard._torch.subclass import pytree
 from tshard.checkpoint import job
-from tshard.checkpoint.chunks import copy_on_host
-from tshard.core.tensor import ShardedTensor
+from tshard.core.tensor import ShardedTensor, wrap
+from tshard.core.value import Value, settled
 
 State = dict[str, Any]
 
@@ -66,7 +66,9 @@ def _stage_tensor(
     **kwargs: object,
 ) -> object:
     if isinstance(tensor, ShardedTensor):
-        return memo.setdefault(id(tensor), copy_on_host(tensor))
+        value = settled(tensor._value)  # Another thread stores the copy, so nothing may be pending.
+        copy = wrap(Value(value.spec, value.local.to("cpu", copy=True)))
+        return memo.setdefault(id(tensor), copy)
     return usual(stager, tensor, memo, *args, **kwargs)
 
 
