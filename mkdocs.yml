@@ -28,11 +28,9 @@ validation:
 hooks: [docs/hooks.py]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
 
-# The plot shows targets, so it belongs to bench/README.md.
 exclude_docs: |
   /hooks.py
   __pycache__/
-  /performance.svg
 
 markdown_extensions:
   - admonition

@@ -1,4 +1,4 @@
-"""Draw docs/performance.svg from the reports of overhead.py and end_to_end.py. Needs matplotlib."""
+"""Draw bench/performance.svg from the reports of overhead.py and end_to_end.py. Needs matplotlib."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ def main():
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"], minor=False)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
-    figure.savefig("docs/performance.svg", metadata={"Date": None})
+    figure.savefig("bench/performance.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

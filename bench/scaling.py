@@ -36,8 +36,8 @@ def context(share):
 
 
 def context_bytes(ranks):
-    """Positions are traded for heads while the 8 shared heads last. Beyond, keys go round a ring:
-    once in forward, and again in backward with their gradients."""
+    """Ulysses while the 8 shared heads last. Beyond that, keys and values are all-gathered: once
+    in forward, and again in backward with their gradients."""
     keys_and_values = 2 * 8 * HEAD * TOKENS * BYTES * (ranks - 1) / ranks
     if ranks > 8:
         return LAYERS * 3 * keys_and_values

@@ -53,7 +53,7 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One collective, fallback or repeated op. docs/debugging.md describes the fields."""
+    """One collective, fallback or repeated op. The guide to debugging has the fields."""
 
     kind: str
     op: str | None
