@@ -1,4 +1,4 @@
-"""Draw bench/performance.svg from the reports of overhead.py and end_to_end.py. Needs matplotlib."""
+"""Draw performance.svg from the reports of overhead.py and end_to_end.py. Needs matplotlib."""
 
 import json
 from pathlib import Path

@@ -72,7 +72,7 @@ class Averaging(nn.Linear):
 def test_a_lowered_plan_sees_a_buffer_get_new_data(mesh):
     plain = Averaging().to(mesh.device_type, torch.float64)
     model, x = copy.deepcopy(plain), data(mesh, 6, 4)
-    lowered = tshard.make_plan(model, (x,), mesh).lower(model, mesh)
+    lowered = tshard.make_plan(model, mesh, (x,)).lower(model)
     for _ in range(3):
         assert_same(lowered(x), plain(x))
 

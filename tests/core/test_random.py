@@ -48,8 +48,8 @@ def test_factories_match_one_process(mesh, name):
 
 @pytest.mark.distributed(2)
 @pytest.mark.reads_values
-def test_generators_are_compared_once(mesh, monkeypatch):
-    monkeypatch.setattr(mesh_of(mesh), "generators_agree", False)
+def test_generators_are_compared_at_the_first_draw(mesh, monkeypatch):
+    monkeypatch.setattr(mesh_of(mesh), "owned", {})
     x = place(data(mesh, 4, 4), mesh, [Shard(0)])
     torch.manual_seed(mesh.get_rank())
     for _ in range(2):

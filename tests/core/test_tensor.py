@@ -60,7 +60,7 @@ def test_some_constructors_never_communicate(mesh):
     layout = everywhere(mesh, Shard(0))
     with events.watch() as seen:
         tensor = distribute_tensor(data(mesh, 12, 2), mesh, layout, src_data_rank=None)
-        again = ShardedTensor.from_local(tensor.to_local(), mesh, layout)
+        again = ShardedTensor.from_local(tensor.to_local(), mesh, layout, shape=(12, 2))
         assert "[12, 2]" in f"{again}"
     assert not seen
     assert_same(again, data(mesh, 12, 2))
@@ -118,8 +118,9 @@ def saved(item):
 def test_copies(mesh):
     for layout in layouts(mesh, 2, partial=False):
         parameter = nn.Parameter(place(data(mesh, 5, 2), mesh, layout))
-        twins = copy.deepcopy(parameter), pickle.loads(pickle.dumps(parameter))
-        for twin in (*twins, torch.load(saved(parameter))):
+        with tshard.pickle_shards():
+            twins = pickle.loads(pickle.dumps(parameter)), torch.load(saved(parameter))
+        for twin in (copy.deepcopy(parameter), *twins):
             assert isinstance(twin, nn.Parameter)
             assert (twin.placements, twin.requires_grad) == (layout, True)
             twin.data.add_(1)
@@ -130,7 +131,8 @@ def test_copies(mesh):
 @pytest.mark.reads_values
 def test_another_ranks_pickle_is_refused(mesh):
     both = [None, None]
-    dist.all_gather_object(both, pickle.dumps(place(data(mesh, 4), mesh, [Shard(0)])))
+    with tshard.pickle_shards():
+        dist.all_gather_object(both, pickle.dumps(place(data(mesh, 4), mesh, [Shard(0)])))
     with pytest.raises(ValueError, match="each rank load the file that it saved"):
         pickle.loads(both[1 - mesh.get_rank()])
 
@@ -254,7 +256,7 @@ def test_casts_while_moving(mesh):
             mesh, [Shard(1)], forward_dtype=torch.bfloat16, backward_dtype=torch.half
         )
         (y * y).sum().backward()
-    assert [traffic.nbytes for traffic in seen] == [6 * 2, 6 * 2]
+    assert [traffic.nbytes for traffic in seen] == [6 * 2, 4, 6 * 2]  # With the scalar's sum.
     assert_same([y, x.grad], [whole.bfloat16(), 2 * whole.bfloat16().float()])
 
 

@@ -63,7 +63,7 @@ def test_reduce_dtype_stays(mesh, change):
     with tshard.explain() as report:
         model(place(data(mesh, 2, 6, dtype=torch.bfloat16), mesh, [Shard(0)])).sum().backward()
         model.weight.grad.full_tensor()
-    assert "float32[4, 6]" in str(report)
+    assert report.collectives[-1].nbytes == 4 * 6 * torch.float32.itemsize
 
 
 def test_a_second_call_replaces_the_pins(mesh):

@@ -67,7 +67,7 @@ def test_attention_keeps_no_matrix_of_scores():
 
     report = dry_run(job, 8)
     assert 5 * MIB <= report.peak_bytes < 10 * MIB  # The scores alone would be 256 MiB.
-    assert report.collectives == []
+    assert [entry.kind for entry in report.collectives] == ["all_reduce"]  # The scalar's sum.
 
 
 def test_positions_have_values_but_weights_have_none():

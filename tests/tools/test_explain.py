@@ -74,7 +74,7 @@ def test_the_backward_of_a_redistribute_points_at_it(mesh):
     x = distribute_tensor(torch.randn(4, 6), mesh, [Shard(0)]).requires_grad_()
     with explain() as report:
         y, line = x.redistribute(mesh, [Shard(1)]), here()
-        y.square().sum().backward()
+        y.backward(y.detach())
     assert [(e.kind, e.is_backward, e.line.number, e.reason) for e in report.collectives] == [
         ("all_to_all", False, line, "redistribute"),
         ("all_to_all", True, line, "redistribute"),

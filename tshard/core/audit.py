@@ -57,7 +57,9 @@ class Audit:
         is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         if plain and is_recorded and mesh_in(sharded._value.spec) is self._inner:
             frame, _ = events.user_frame()
-            self.note(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}", plain)
+            line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            # With the op, since one line often holds both the model's call and its loss.
+            self.note(f"{line} ({schema_of(op).name})", plain)
 
 
 def is_comparable(tensor: Tensor) -> bool:

@@ -125,11 +125,12 @@ def _judge(mesh: Mesh, names: dict[int, list[str]], everyones: Tensor) -> None:
     """`everyones` is [rank, slot, 3]. A line that only some ranks ran proves nothing."""
     lines, totals, slacks = everyones.unbind(2)
     differs = ((totals - totals[0]).abs() > slacks.amax(0)) & (lines == lines[0]).all(0)
-    for position, slot in differs.nonzero().tolist():
-        if _GENERATORS in names.get(slot, ()):
-            raise RanksDisagree(
-                f"{_GENERATORS} differ between ranks. To fix it, {comparisons.SAME_SEED}"
-            )
+    found = differs.nonzero().tolist()
+    if any(_GENERATORS in names.get(slot, ()) for _, slot in found):  # Then they are the cause.
+        raise RanksDisagree(
+            f"{_GENERATORS} differ between ranks. To fix it, {comparisons.SAME_SEED}"
+        )
+    for position, slot in found:
         what = " or ".join(names.get(slot, ()))
         raise _disagreement(
             mesh, what if "inputs" in what else f"the plain tensors at {what}", position

@@ -201,7 +201,8 @@ def test_frozen_parameters_and_adapters_added_later(mesh, split):
 def test_copies_train_too(mesh):
     def copied(model):
         stored = io.BytesIO()
-        torch.save(copy.deepcopy(model), stored)
+        with tshard.pickle_shards():
+            torch.save(copy.deepcopy(model), stored)
         return torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
 
     compare(mesh, stack(), square_loss, after=copied, fully_shard=0)

@@ -32,6 +32,7 @@ class GradientReducer:
         self.participants: list[Participant] = []  # Of the running backward, as they joined.
         self._in_flight: deque[Callable[[], object]] = deque()  # Each waits for one reduction.
         self._on_failure: weakref.finalize[[], object] | None = None
+        self.owed: deque[Callable[[], None]] = deque()  # Sends that a failed backward left out.
 
     def join(self, participant: Participant) -> None:
         """Call during backward. Passes nested in it, as a reentrant checkpoint's, count as part."""
@@ -62,6 +63,8 @@ class GradientReducer:
         """Call outside backward: finish what a failed one has left."""
         if self._on_failure is not None:
             self._on_failure()
+        while self.owed:
+            self.owed.popleft()()
         self.wait()
 
     def _end(self) -> None:

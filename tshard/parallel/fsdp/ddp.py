@@ -123,9 +123,16 @@ class DDPGradients:
             self._settle_differences(current)
             self._at_end()
             self._reopened.clear()
-        self.abort_backward()
+        self._end_round()
 
     def abort_backward(self) -> None:
+        """Ranks on other paths may have sent more buckets, so the rest are still owed to them."""
+        if self._round is not None and not self.may_hold_gradients:
+            for _, bucket in self._round.buckets:
+                self._reducer.owed.append(partial(self._send_zeros, bucket))
+        self._end_round()
+
+    def _end_round(self) -> None:
         self._round = None
         self._calls.clear()
         self._recomputed.clear()
@@ -184,13 +191,16 @@ class DDPGradients:
 
     def _send(self, current: _Round, bucket: Sequence[ShardedTensor]) -> None:
         terms = [*filter(None, (self._term_of(current, parameter) for parameter in bucket))]
-        if not terms:
-            return
+        if terms:
+            self._all_reduce(terms)
+
+    def _send_zeros(self, bucket: Sequence[ShardedTensor]) -> None:
+        self._all_reduce([*map(_zero_term, bucket)])
+
+    def _all_reduce(self, terms: list[Value]) -> None:
         # What micro-batches have added up must not be rounded to a narrower dtype on the wire.
         wire = self._options.reduce_dtype or self._options.param_dtype
-        if wire and any(
-            t in self._reopened and t.spec.dtype.itemsize > wire.itemsize for t in terms
-        ):
+        if wire and self._reopened and any(t.spec.dtype.itemsize > wire.itemsize for t in terms):
             wire = None
         moves = [
             reduce_grads.reduction_specs(t.spec, t.spec.without_terms(), t.spec.dtype, wire, False)
@@ -206,10 +216,7 @@ class DDPGradients:
         """None if a hook has already read the gradient, or has used it up."""
         gradient = parameter.grad
         if gradient is None and parameter not in current.used:
-            dtype = parameter.grad_dtype or parameter.dtype
-            spec = terms_of(packed(spec_of(parameter).replace(dtype=dtype, is_parameter=False)))
-            zeros = torch.zeros_like(parameter._value.local, dtype=dtype)
-            return current.filled.setdefault(parameter, Value(spec, fit(zeros, spec)))
+            return current.filled.setdefault(parameter, _zero_term(parameter))
         value = value_of(gradient) if isinstance(gradient, ShardedTensor) else None
         return value if value is not None and value.spec.partial_axes else None
 
@@ -250,3 +257,9 @@ class DDPGradients:
                 "would train apart. Have every rank run the module that writes to it"
             )
         value.local.data.copy_(weight_writes.merged(value.spec, value.local, before))
+
+
+def _zero_term(parameter: ShardedTensor) -> Value:
+    dtype = parameter.grad_dtype or parameter.dtype
+    spec = terms_of(packed(spec_of(parameter).replace(dtype=dtype, is_parameter=False)))
+    return Value(spec, fit(torch.zeros_like(parameter._value.local, dtype=dtype), spec))
