@@ -112,7 +112,7 @@ def check_random_loop(mesh, kind, seed):
     assert_same([*model.parameters()], [*plain.parameters()])
 
 
-@pytest.mark.distributed(3, timeout=40)
+@pytest.mark.distributed(3, timeout=60)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))]

@@ -30,6 +30,7 @@ class GradientReducer:
 
     def __init__(self) -> None:
         self.participants: list[Participant] = []  # Of the running backward, as they joined.
+        self.pass_id = -1  # Of the backward pass in which the first of them did.
         self._in_flight: deque[Callable[[], object]] = deque()  # Each waits for one reduction.
         self._on_failure: weakref.finalize[[], object] | None = None
         self.owed: deque[Callable[[], None]] = deque()  # Sends that a failed backward left out.
@@ -37,6 +38,7 @@ class GradientReducer:
     def join(self, participant: Participant) -> None:
         """Call during backward. Passes nested in it, as a reentrant checkpoint's, count as part."""
         if not self.participants:
+            self.pass_id = autograd.backward_pass_id()
 
             def at_end() -> None:
                 self._end()

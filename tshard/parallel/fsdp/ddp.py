@@ -35,7 +35,6 @@ class _Round:
     """The state of one backward pass that adds to the parameters' gradients."""
 
     def __init__(self, buckets: list[Bucket]) -> None:
-        self.pass_id = autograd.backward_pass_id()
         self.buckets = buckets  # Those not yet sent, in order.
         self.parameters = [parameter for _, bucket in buckets for parameter in bucket]
         self.settled: set[ShardedTensor] = set()  # Nothing more will come for these.
@@ -183,7 +182,9 @@ class DDPGradients:
         if not missing:
             return True
         # Another group's gradient has come first, so this rank may have skipped this one.
-        may_ask = current.pass_id == autograd.backward_pass_id() and group not in self._recomputed
+        # Only the outermost pass knows: a nested one sees just its own small graph.
+        is_outermost = self._reducer.pass_id == autograd.backward_pass_id()
+        may_ask = is_outermost and group not in self._recomputed
         if not may_ask or missing[0] in current.expected or any(latest is p for p in bucket):
             return False
         current.expected.update(filter(autograd.will_accumulate, missing))

@@ -96,6 +96,8 @@ class FSDPScheduler:
         return outline(groups) == outline(self.groups)
 
     def broadcast_buffers(self) -> None:
+        if autograd.backward_pass_id() < 0:
+            self._reducer.recover()
         if self.mesh.count(self.mesh.local_axes) > 1:
             buffers.broadcast_buffers(self._modules_with_state, self.mesh)
 
