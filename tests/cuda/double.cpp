@@ -227,6 +227,7 @@ API ncclCommInitRankConfig(Comm** c, int ranks, Id, int rank) {
 }
 API ncclCommSplit(Comm* old, int color, int key, Comm** c) { note("nccl_split"); *c = color < 0 ? 0 : new Comm{1, key}; return 0; }
 API ncclCommGetAsyncError(P, int* e) { *e = 0; return 0; }
+API ncclCommFinalize(P) { LOCK; S.awaited = S.now; return 0; }  // It flushes what is queued.
 API ncclCommCount(Comm* c, int* n) { *n = c->ranks; return 0; }
 API ncclCommUserRank(Comm* c, int* r) { *r = c->rank; return 0; }
 API ncclAllReduce(P from, P to, size_t n, int t, int, Comm* c, P s) { return collective("all_reduce", c, to, from, bytes(n, t), 1, s); }

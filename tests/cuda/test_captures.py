@@ -61,7 +61,9 @@ def test_a_training_step_holds_its_reduction(mesh):
         optimizer.step()
 
     step()
-    assert collectives(capturing(step)) == collectives(step) == [("all_reduce", 4 * 65 * 64)]
+    gradients = [("all_reduce", 4 * 65 * 64)]
+    assert collectives(capturing(step)) == gradients
+    assert collectives(step) == [("all_reduce", 4), *gradients]  # One rank may read the loss.
 
 
 @pytest.fixture
