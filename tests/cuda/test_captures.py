@@ -60,7 +60,8 @@ def test_a_training_step_holds_its_reduction(mesh):
         model(x).square().sum().backward()
         optimizer.step()
 
-    step()
+    for _ in range(2):  # The first calls also compare the ranks.
+        step()
     gradients = [("all_reduce", 4 * 65 * 64)]
     assert collectives(capturing(step)) == gradients
     assert collectives(step) == [("all_reduce", 4), *gradients]  # One rank may read the loss.

@@ -69,6 +69,11 @@ def attention_calls(qkv, **options):
     return [call for call in ops.calls if "attention" in call.name and call.args[0].is_cuda]
 
 
+def capture():
+    """Torch's default stream for captures stays on the device that first used it."""
+    return torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream())
+
+
 def nesting(tensor):
     return sorted(range(4), key=lambda dim: -tensor.stride(dim))
 
@@ -243,8 +248,9 @@ def test_activations_do_not_queue_behind_weights(mesh):
 
     model = nn.Sequential(*(Attention(512, 512) for _ in range(3))).to("cuda", BF16)
     fsdp(mesh, model, local_batch=None)
-    with LocalOps() as ops:
-        model(put(mesh, (1, 8192, 512), 1))
+    for _ in range(3):  # The first calls also compare the ranks.
+        with LocalOps() as ops:
+            model(put(mesh, (1, 8192, 512), 1))
     weights, activations = groups_of(ops, "c10d::_allgather"), groups_of(ops, "c10d::alltoall")
     assert weights and activations and not weights & activations
 
@@ -278,12 +284,12 @@ def test_a_capture_takes_an_unused_weight(mesh):
     model = stack()
     model[1][0].spare = nn.Parameter(torch.ones(64, 64, device="cuda"))
     warmed_up(fsdp(mesh, model))
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with capture():
         assert not logged(both_ways(lambda: model(rows())), "copy pageable", "sync")
 
 
 def test_a_capture_refuses_offload(mesh):
     model = warmed_up(fsdp(mesh, stack(), offload=True))
-    with pytest.raises(RuntimeError, match="offload"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with pytest.raises(RuntimeError, match="offload"), capture():
         model(rows())
     assert model(rows()).shape == (8, 64)

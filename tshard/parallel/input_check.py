@@ -1,6 +1,6 @@
 """A plain tensor counts as replicated, so a sharded model checks that it is, for the whole run.
 
-Its first calls compare their inputs before they send anything. They, and then every 32nd, also note
+Its first calls compare their inputs before they send anything. The first, and each 32nd, also notes
 each plain tensor that meets a sharded one until backward, and the generators if forward drew from
 them. That summary is shared at the next call; see comm/comparisons.py.
 """
@@ -68,7 +68,7 @@ class InputCheck:
         if self.calls < _FIRST_CALLS and plain:
             self._compare_now(mesh, plain)
         self.calls += 1
-        if not is_traced and (self.calls <= _FIRST_CALLS or self.calls % comparisons.PERIOD == 0):
+        if not is_traced and (self.calls == 1 or self.calls % comparisons.PERIOD == 0):
             self._audit = audit.state.current = audit.Audit(mesh)
             self._audit.note(f"the inputs of {type(model).__name__}", plain)
             self._generators = _digests(mesh)
@@ -118,13 +118,16 @@ class InputCheck:
         nothing = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         summaries = torch.stack([own.summaries.get(slot, nothing) for slot in slots])
         numbers = torch.cat([comparisons.on_device(lines, mesh.device)[:, None], summaries], 1)
-        self._late.start(numbers, mesh, mesh.inner_axes, partial(_judge, mesh, own.lines))
+        self._late.start(numbers, mesh, mesh.inner_axes, partial(_judge, mesh, own.lines, lines))
 
 
-def _judge(mesh: Mesh, names: dict[int, list[str]], everyones: Tensor) -> None:
+def _judge(
+    mesh: Mesh, names: dict[int, list[str]], own_lines: list[int], everyones: Tensor
+) -> None:
     """`everyones` is [rank, slot, 3]. A line that only some ranks ran proves nothing."""
     lines, totals, slacks = everyones.unbind(2)
-    differs = ((totals - totals[0]).abs() > slacks.amax(0)) & (lines == lines[0]).all(0)
+    all_ran = (lines == lines.new_tensor(own_lines)).all(0)
+    differs = ((totals - totals[0]).abs() > slacks.amax(0)) & all_ran
     found = differs.nonzero().tolist()
     if any(_GENERATORS in names.get(slot, ()) for _, slot in found):  # Then they are the cause.
         raise RanksDisagree(
