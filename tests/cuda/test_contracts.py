@@ -57,7 +57,7 @@ def groups_of(ops, kind="c10d::"):
 
 def by_position(mesh, order):
     """14 query heads share 2, so keys and values are passed. Dims nest in this order."""
-    shapes = [(1, heads, 16384, 64) for heads in (14, 2, 2)]
+    shapes = [(1, heads, 32768, 64) for heads in (14, 2, 2)]
     wholes = [torch.empty_permuted(shape, order, dtype=BF16, device="cuda") for shape in shapes]
     parts = [tshard.distribute_tensor(t, mesh, [Shard(2)], src_data_rank=None) for t in wholes]
     return [part.requires_grad_() for part in parts]
@@ -82,7 +82,7 @@ def nesting(tensor):
 @pytest.mark.parametrize("is_masked", [False, True])
 @pytest.mark.parametrize("back_end", ["EFFICIENT", "CUDNN"])
 def test_backward_gets_the_result_in_the_layout_it_assumes(mesh, order, is_masked, back_end):
-    mask = torch.ones(1, 1, 1, 16384, dtype=torch.bool, device="cuda")
+    mask = torch.ones(1, 1, 1, 32768, dtype=torch.bool, device="cuda")
     options = {"attn_mask": mask} if is_masked else {"is_causal": True}
     with sdpa_kernel(getattr(SDPBackend, f"{back_end}_ATTENTION")):
         calls = attention_calls(by_position(mesh, order), **options)

@@ -84,6 +84,8 @@ class InputCheck:
         if self.calls > _FIRST_CALLS:
             self._audit.note(_GENERATORS, [torch.tensor(drawn, device="cpu")])
             return
+        if not any(drawn):  # A rank that did draw then finds itself alone, and raises.
+            return
         with events.unwatched():
             own = f"state {zlib.crc32(repr(drawn).encode()):08x}"
             everyones = gather_objects(own, mesh.inner(), "comparing the ranks' random generators")
