@@ -12,6 +12,8 @@ import torch
 import triton
 from torch.utils._pytree import tree_leaves
 
+from tshard.comm import meetings
+
 
 def have_equal_shapes(actual, expected, *args, **kwargs):
     one, other = ([getattr(x, "shape", ()) for x in tree_leaves(t)] for t in (actual, expected))
@@ -41,6 +43,8 @@ def skip_back_end(backend=None, stages=None, *rest):
 
 torch.testing.assert_close = assert_equal_shapes
 torch.equal = torch.allclose = have_equal_shapes
+# The double's collectives carry nothing between ranks, so timed loops end at other steps on each.
+meetings._Meeting.hold = lambda meeting: None
 if os.environ.get("DOUBLE_COMPILES") != "1":
     triton.knobs.runtime.add_stages_inspection_hook = skip_back_end
     torch.compile = partial(torch.compile, backend="aot_eager")
