@@ -187,7 +187,9 @@ def wan(diffusers):
     ],
 )
 def test_diffusers_models_load_and_export(mesh, tmp_path, build, stored, options):
-    plain = build(pytest.importorskip("diffusers"))
+    import diffusers  # It takes seconds, and few tests need it.
+
+    plain = build(diffusers)
     publish(plain, tmp_path / "part", **stored)
     theirs = type(plain).from_pretrained(tmp_path, subfolder="part", **options)
     ours = tshard.from_pretrained(tmp_path, mesh, subfolder="part", **options, **SPLIT)

@@ -55,7 +55,7 @@ def run(*arguments, gpus, folder, is_brief=False, start_up=NO_VALUES):
     ("suite", "gpus", "is_brief"),
     [
         ("tests", 1, True),
-        ("benchmarks", 2, True),
+        pytest.param("benchmarks", 2, True, marks=pytest.mark.slow),
         pytest.param("tests", 8, False, marks=pytest.mark.slow),
         pytest.param("benchmarks", 2, False, marks=pytest.mark.slow),
     ],
