@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
@@ -102,3 +103,11 @@ def user_frame() -> tuple[FrameType, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame, level = frame.f_back, level + 1
     return frame, level
+
+
+def user_stack() -> list[tuple[str, int]]:
+    """The file and line of each frame outside tshard and torch, innermost first."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(1))]
+    return [line for line in lines if not line[0].startswith(LIBRARIES)]
+
+

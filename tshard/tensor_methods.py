@@ -70,6 +70,8 @@ def to_local(self: ShardedTensor, *, grad_placements: Sequence[object] | None = 
 def full_tensor(self: ShardedTensor, *, grad_placements: Sequence[Any] | None = None) -> Tensor:
     if autograd.is_transforming():
         return functorch.full_tensor(self, grad_placements=grad_placements)
+    if not torch.compiler.is_compiling():
+        scalars.before_full_tensor(self._value)
     return redistribution.to_local(redistribution.redistribute(self), grad_placements)
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import time
+from contextlib import nullcontext
 
 import pytest
 import safetensors.torch
@@ -71,6 +72,31 @@ def test_a_lone_gather_raises_once_the_others_go_on(mesh, gather):
             getattr(sharded, gather)()
     dist.barrier()
     assert_same(sharded, x)
+
+
+def test_a_lone_gather_raises_on_a_line_that_all_ran_before(mesh):
+    sharded = place(data(mesh, 5, 4), mesh, [Shard(0)])
+    for step in range(3):
+        if step < 2 or mesh.get_rank() == 1:
+            with pytest.raises(RanksDisagree) if step == 2 else nullcontext():
+                sharded.full_tensor()
+    dist.barrier()
+    assert_same(sharded, data(mesh, 5, 4))
+
+
+def test_a_lone_evaluation_of_a_trained_model_raises(mesh):
+    plan = {"0.*": Shard(0), "2.weight": Shard(1)}
+    model, x = tshard.shard_module(mlp(mesh).append(nn.Tanh()), mesh, plan), data(mesh, 5, 4)
+
+    def evaluate():
+        return model(x)
+
+    for _ in range(4):
+        evaluate().sum().backward()
+    if mesh.get_rank() == 0:
+        with pytest.raises(RanksDisagree, match="needs every rank"):
+            evaluate()
+    dist.barrier()
 
 
 def test_a_slow_rank_is_waited_for(mesh):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import NoReturn
 
 import torch
@@ -132,3 +134,9 @@ def call_module(module: nn.Module, *args: object, **kwargs: object) -> object:
 
 # Where an instance can hold what runs around its hooks. `Module.compile` fills the second.
 CALL_SLOT, COMPILED_CALL_SLOT = "_call_impl", "_compiled_call_impl"
+
+
+def is_inside_module() -> bool:
+    """Whether a module is being called on this thread."""
+    call = nn.Module._call_impl.__code__
+    return any(frame.f_code is call for frame, _ in walk_stack(sys._getframe()))

@@ -70,20 +70,20 @@ def meet_at_line(mesh: Mesh, axes: Axes, what: str) -> None:
 
 
 def meet_if_line_is_new(mesh: Mesh, axes: Axes, group: c10d.Group) -> None:
-    """`meet` before the first collective that a line of the program starts on a group.
+    """`meet` before the first collective that a line starts on a group, for each way to that line.
 
-    A line that only one rank runs is thus caught at once, and a steady step meets nobody.
+    Code that only one rank runs is thus caught at once, even if it only calls a model or a helper
+    that all have run. A steady step meets nobody.
     """
     if autograd.backward_pass_id() >= 0:  # Its lines are those of forward.
         return
-    frame, _ = events.user_frame()
-    line, known = (
-        (frame.f_code.co_filename, frame.f_lineno, group),
-        mesh.world.watchdog.shared_lines,
-    )
-    if line not in known and not line[0].startswith("<eval_with_key>"):  # A graph's, which is new.
+    stack = events.user_stack()
+    if stack and stack[0][0].startswith("<eval_with_key>"):  # A rank may compile anew by itself.
+        return
+    path, known = hash((*stack, group)), mesh.world.watchdog.shared_lines
+    if path not in known:
         meet(mesh, axes, "a new line", "a collective")
-        known.add(line)
+        known.add(path)
 
 
 class _Meeting:

@@ -58,7 +58,7 @@ class Watchdog:
         self.waiting: Waiting | None = None
         self.meetings: Counter[tuple[int, ...]] = Counter()  # Held so far, by their ranks.
         self.last_keys: dict[tuple[int, ...], str] = {}  # Of the latest of those.
-        self.shared_lines: set[object] = set()  # Those that all of a group's ranks have run.
+        self.shared_lines: set[int] = set()  # Hashes of the stacks that a whole group has had.
         # By a model's name: the forward pass in which this rank sends as predicted, without asking.
         self.following: dict[str, int] = {}
         self._world, self._groups_in_use = world, groups_in_use

@@ -59,7 +59,7 @@ class Audit:
             frame, _ = events.user_frame()
             line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
             # With the op, since one line often holds both the model's call and its loss.
-            self.note(f"{line} ({schema_of(op).name})", plain)
+            self.note(f"the plain tensors at {line} ({schema_of(op).name})", plain)
 
 
 def is_comparable(tensor: Tensor) -> bool:

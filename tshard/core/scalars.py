@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tshard._torch import autograd
-from tshard.comm.meetings import meet_at_line
-from tshard.comm.mesh import mesh_in
+from tshard._torch import autograd, objects
+from tshard.comm.meetings import meet, meet_at_line
+from tshard.comm.mesh import Axes, mesh_in
 from tshard.core import captures
 from tshard.core.value import Value, in_mode_of
 from tshard.propagation.call import Call
@@ -58,7 +58,21 @@ def settle_if_reduced(value: Value) -> bool:
 
 def before_host_read(value: Value, what: str) -> None:
     """The host is about to stop anyway, so it can afford to make sure that it is not alone."""
-    spec = value.shown()[0]
-    axes = tuple(sorted({*spec.shard_axes, *spec.partial_axes}))
-    if axes and not value.is_traced and (value.root or value).known_total() is None:
+    if axes := _axes_to_gather(value):
+        spec = value.shown()[0]
         meet_at_line(mesh_in(spec), axes, f"{what} of {spec}")
+
+
+def before_full_tensor(value: Value) -> None:
+    """Outside forward and backward a gather is for logging or saving, which one rank may skip."""
+    axes = _axes_to_gather(value)
+    is_in_step = autograd.backward_pass_id() >= 0 or captures.state.current is not None
+    if axes and not is_in_step and not objects.is_inside_module():
+        meet(mesh_in(value.shown()[0]), axes, "full_tensor()", "full_tensor()")
+
+
+def _axes_to_gather(value: Value) -> Axes:
+    if value.is_traced or (value.root or value).known_total() is not None:
+        return ()
+    spec = value.shown()[0]
+    return tuple(sorted({*spec.shard_axes, *spec.partial_axes}))

@@ -24,7 +24,7 @@ from tshard.core import audit
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
 from tshard.parallel import pipeline
-from tshard.parallel.state import ModelState
+from tshard.parallel.state import ModelState, owner_of
 from tshard.propagation.call import leaves
 
 _FIRST_CALLS = 2
@@ -43,7 +43,6 @@ class InputCheck:
         self._late = comparisons.LateCheck()
         state.hooks.before(state.model, partial(_before, self), first=True)
         state.hooks.after(state.model, partial(_after, self))
-
         state.on_compile = self._check_outside
 
     def _check_outside(self, wrapper: nn.Module) -> None:
@@ -62,13 +61,18 @@ class InputCheck:
             self.state.hooks.after(model, pipeline.whole_results)
         if mesh is None or (stage and stage.is_probing) or not self._may_check(mesh):
             return
+        if owner_of(model) is not self.state:  # A compiled wrapper keeps its hooks after `remove`.
+            return
         if self._audit is not None:
             self._share_audit(mesh)
-        plain = [tensor for tensor in tensors if audit.is_comparable(tensor)]
-        if self.calls < _FIRST_CALLS and plain:
-            self._compare_now(mesh, plain)
         self.calls += 1
-        if not is_traced and (self.calls == 1 or self.calls % comparisons.PERIOD == 0):
+        is_audited = not is_traced and (self.calls == 1 or self.calls % comparisons.PERIOD == 0)
+        if self.calls > _FIRST_CALLS and not is_audited:
+            return
+        plain = [tensor for tensor in tensors if audit.is_comparable(tensor)]
+        if self.calls <= _FIRST_CALLS and plain:
+            self._compare_now(mesh, plain)
+        if is_audited:
             self._audit = audit.state.current = audit.Audit(mesh)
             self._audit.note(f"the inputs of {type(model).__name__}", plain)
             self._generators = _digests(mesh)
@@ -135,11 +139,9 @@ def _judge(
         raise RanksDisagree(
             f"{_GENERATORS} differ between ranks. To fix it, {comparisons.SAME_SEED}"
         )
-    for position, slot in found:
-        what = " or ".join(names.get(slot, ()))
-        raise _disagreement(
-            mesh, what if "inputs" in what else f"the plain tensors at {what}", position
-        )
+    if found:
+        position, slot = found[0]
+        raise _disagreement(mesh, " or ".join(names.get(slot, ())), position)
 
 
 def _digests(mesh: Mesh) -> list[int]:
