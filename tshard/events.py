@@ -109,5 +109,3 @@ def user_stack() -> list[tuple[str, int]]:
     """The file and line of each frame outside tshard and torch, innermost first."""
     lines = [(frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(1))]
     return [line for line in lines if not line[0].startswith(LIBRARIES)]
-
-

@@ -14,11 +14,18 @@ from lightning.fabric import strategies as fabric
 from lightning.pytorch import strategies as trainers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torchmetrics import Metric
 
 from tshard import patches
 from tshard.checkpoint.materialize import init_parameters, meta_names
 from tshard.integrations.huggingface.model_methods import is_sharded
-from tshard.integrations.trainers import data_mesh, may_skip_sums, plain, require_methods
+from tshard.integrations.trainers import (
+    data_mesh,
+    may_skip_sums,
+    plain,
+    require_methods,
+    seed_alike,
+)
 from tshard.parallel.state import no_sync
 
 __all__ = ["FabricStrategy", "TrainerStrategy"]
@@ -39,6 +46,7 @@ def _finish(model: nn.Module, mesh: DeviceMesh, strategy: object) -> None:
     found = data_mesh(model, name)
     if found.count(found.local_axes) != mesh.size(0):
         raise ValueError(f"{name}: pass local_batch='data_parallel' to shard_module")
+    seed_alike(found)
     if meta_names(model):
         init_parameters(model)
 
@@ -130,8 +138,23 @@ class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
     def setup(self, trainer: object) -> None:
         module = self.lightning_module
         _finish(module, self.device_mesh, self)
-        module.log = partial(_log, module)
+        # Ranks that share a batch have the same values, so sums must count only one of them.
+        group = self.device_mesh.get_group("data_parallel")
+        module.log = partial(_log, module, group)
+        for metric in module.modules():
+            if isinstance(metric, Metric) and metric.process_group is None:
+                metric.process_group = group
         super().setup(trainer)
+
+    def load_checkpoint(self, *args: object, **kwargs: object) -> object:
+        """Only fitting needs the optimizers, which a checkpoint of weights alone does not hold."""
+        optimizers: list[object] = self.optimizers
+        if self.lightning_module.trainer.state.fn != "fit":
+            self.optimizers = []
+        try:
+            return super().load_checkpoint(*args, **kwargs)
+        finally:
+            self.optimizers = optimizers
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
         return _between_micro_batches(self.lightning_module)
@@ -149,6 +172,9 @@ class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
         return plain(super().predict_step(*args, **kwargs))
 
 
-def _log(module: Any, name: str, value: object, *args: object, **kwargs: object) -> None:
+def _log(
+    module: Any, group: object, name: str, value: object, *args: object, **kwargs: object
+) -> None:
     """Only the first rank reads what was logged."""
+    kwargs["sync_dist_group"] = kwargs.get("sync_dist_group") or group
     type(module).log(module, name, plain(value), *args, **kwargs)

@@ -175,8 +175,8 @@ PATCHES = (
         _PROTOCOL,
     ),
     Patch(
-        "transformers' `generate`, `save_pretrained` and `resize_token_embeddings`",
-        "Ranks generate in step, weights are gathered for saving, and a new head is sharded.",
+        "transformers' `save_pretrained` and `resize_token_embeddings`",
+        "Weights are gathered for saving, and a new head is sharded.",
         Trigger.MODEL,
         "integrations.huggingface.model_methods:adapt_transformers",
         _PROTOCOL,
@@ -189,6 +189,14 @@ PATCHES = (
         "integrations.huggingface.model_methods:adapt_peft",
         _PROTOCOL,
         library="peft.peft_model",
+    ),
+    Patch(
+        "diffusers' `save_pretrained`, and its group offloading's test for tensor subclasses",
+        "Weights are gathered for saving, and move through `.data`, which keeps their hooks.",
+        Trigger.MODEL,
+        "integrations.huggingface.model_methods:adapt_diffusers",
+        _PROTOCOL,
+        library="diffusers.models.modeling_utils",
     ),
     Patch(
         "`Tensor.__coerce_same_metadata_as_tangent__`",
@@ -225,6 +233,14 @@ PATCHES = (
         Trigger.PREPARE,
         "integrations.huggingface.trainer:give_trl_whole_heads",
         _PROTOCOL,
+        library="trl.trainer.utils",
+    ),
+    Patch(
+        "`gather` and `gather_object` in TRL's GRPO and RLOO trainers",
+        "They would count each batch once for every rank that shares it, and so mix up rewards.",
+        Trigger.PREPARE,
+        "integrations.huggingface.trainer:gather_trl_by_batches",
+        "calls of the accelerator's own methods",
         library="trl.trainer.utils",
     ),
     Patch(

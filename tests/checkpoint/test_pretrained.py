@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import pickle
 
 import pytest
 import torch
@@ -68,7 +69,6 @@ def own_head(state):
 FOLDERS = {
     "bin": as_bin(),
     "sharded bin": as_bin(3),
-    "bin from before torch 1.6": as_bin(_use_new_zipfile_serialization=False),
     "key left over": weights_with(lambda state: state | {"v_head.weight": torch.ones(2)}),
     "unknown class": config_with(architectures=["FSDPLlamaForCausalLM"]),
     "no dtype": config_with(dtype=None),
@@ -84,6 +84,18 @@ def test_a_folder_opens_as_in_transformers(mesh, tmp_path, kind):
     ours, info = tshard.from_pretrained(tmp_path, mesh, output_loading_info=True)
     assert_same(ours, theirs)
     assert info == expected
+
+
+@pytest.mark.distributed(2)
+def test_a_bin_from_before_torch_1_6_opens_if_torch_finds_it_safe(mesh, tmp_path):
+    publish(smollm(), tmp_path, as_bin(_use_new_zipfile_serialization=False))
+    try:
+        theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    except pickle.UnpicklingError:  # The newest releases of torch refuse the format.
+        with pytest.raises(tshard.CheckpointError, match=r"before torch 1\.6"):
+            tshard.from_pretrained(tmp_path, mesh)
+    else:
+        assert_same(tshard.from_pretrained(tmp_path, mesh), theirs)
 
 
 @pytest.mark.distributed(2)

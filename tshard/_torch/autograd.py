@@ -120,8 +120,10 @@ class Function(torch.autograd.Function):
         def apply(cls, *args: object) -> Any: ...
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def current_pack_hook() -> object:
+    """That of the innermost `saved_tensors_hooks`, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
 
 
 def will_accumulate(leaf: Tensor) -> bool:

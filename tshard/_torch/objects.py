@@ -56,7 +56,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def _note_alias(tensor: Tensor, alias: Tensor | None) -> None:
-    if type(tensor) is Tensor and torch._C._has_storage(tensor):
+    if not hasattr(tensor, "__tensor_flatten__") and torch._C._has_storage(tensor):
         aliases = data_aliases.get(storage_id(tensor))
         if aliases is not None:
             aliases.append(alias)
@@ -140,3 +140,14 @@ def is_inside_module() -> bool:
     """Whether a module is being called on this thread."""
     call = nn.Module._call_impl.__code__
     return any(frame.f_code is call for frame, _ in walk_stack(sys._getframe()))
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+
+
+def cast_inputs(tree: object, dtype: torch.dtype) -> object:
+    """A copy with its floats cast, in just the containers that FSDP2 looks into."""
+    from torch.distributed.utils import _apply_to_tensors
+
+    return _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)

@@ -41,6 +41,10 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def run_first(module: torch.nn.Module, hook: Callable[..., object]) -> RemovableHandle:
     """Register a hook, which takes keyword arguments, ahead of a module's others."""
     handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)

@@ -185,3 +185,7 @@ def keep_upsampling_whole(cls: type[Tensor]) -> None:
             for key in {keys.Autograd, keys.CompositeImplicitAutograd} & op.py_kernels.keys():
                 op.py_kernels[key] = partial(kernel, op, key, op.py_kernels[key])
             op._dispatch_cache.clear()
+
+
+# Inside it no subclass's `__torch_function__` runs.
+without_torch_function = torch._C.DisableTorchFunctionSubclass

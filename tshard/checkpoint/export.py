@@ -17,11 +17,11 @@ from tshard._torch import state_dicts
 from tshard.checkpoint import huggingface, job, stages
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import meta_names
-from tshard.checkpoint.names import by_plain_name, unwrapped
 from tshard.checkpoint.weight_files import CONFIG_FILE, NAMED_WEIGHTS
 from tshard.comm.meetings import meet
 from tshard.comm.mesh import mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.wrappers import by_plain_name, unwrapped
 from tshard.propagation.call import leaves, map_leaves
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from tshard.checkpoint import job, pickles
 from tshard.checkpoint.job import CheckpointError
-from tshard.checkpoint.names import by_plain_name, plain_name
+from tshard.parallel.wrappers import by_plain_name, plain_name
 
 Index = Any  # Torch's Metadata, with attributes that differ between versions.
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tshard.checkpoint.names import by_plain_name, plain_name
 from tshard.checkpoint.weight_files import DIFFUSERS_STEM, TRANSFORMERS_STEM, Stored
+from tshard.parallel.wrappers import by_plain_name, plain_name
 
 INITIALISED = "_is_hf_initialized"  # Its initialisers pass over tensors with this attribute.
 

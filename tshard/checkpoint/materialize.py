@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from tshard._torch import state_dicts
 from tshard.checkpoint import huggingface, job
-from tshard.checkpoint.names import plain_name, unwrapped
 from tshard.comm.mesh import mesh_in
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.load_hooks import like_parameter
 from tshard.parallel.place_params import names_by_tensor, replace_tensor
+from tshard.parallel.wrappers import plain_name, unwrapped
 
 _M = TypeVar("_M", bound=nn.Module)
 

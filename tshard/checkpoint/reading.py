@@ -14,9 +14,9 @@ from tshard.checkpoint.chunks import chunks_to_fill, require_storable
 from tshard.checkpoint.huggingface import Conversion
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize
-from tshard.checkpoint.names import by_plain_name, plain_name, unwrapped
 from tshard.checkpoint.weight_files import Reader, Stored, find_in, survey
 from tshard.parallel.place_params import names_by_tensor
+from tshard.parallel.wrappers import by_plain_name, plain_name, unwrapped
 from tshard.propagation.spec import Shape
 
 _COMPARED_AT_ONCE = 1 << 22  # Elements.

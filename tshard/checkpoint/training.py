@@ -28,9 +28,9 @@ from tshard.checkpoint.folder import (
 )
 from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
-from tshard.checkpoint.names import by_plain_name, plain_name
 from tshard.core.tensor import ShardedTensor
 from tshard.parallel.state import schedulers_in
+from tshard.parallel.wrappers import by_plain_name, plain_name
 from tshard.propagation.call import leaves
 
 if TYPE_CHECKING:

@@ -140,9 +140,10 @@ class _Pickled:
         try:
             state = torch.load(file, "cpu", weights_only=True, mmap=self.is_mapped)
         except pickle.UnpicklingError as error:  # Torch wraps the cause in long advice.
-            raise CheckpointError(
-                f"{file} is damaged, or holds more than weights ({error.__context__ or error})"
-            ) from None
+            cause = "is damaged, or holds more than weights"
+            if not self.is_mapped:
+                cause += ", or has the format from before torch 1.6, which this torch may refuse"
+            raise CheckpointError(f"{file} {cause} ({error.__context__ or error})") from None
         except Exception as error:  # Unpickling can raise anything.
             raise CheckpointError(f"{file} is truncated or damaged ({error!r})") from error
         if not isinstance(state, dict):

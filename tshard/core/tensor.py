@@ -17,13 +17,24 @@ from tshard.core.value import Value
 from tshard.propagation.placements import Layout
 from tshard.propagation.spec import Spec
 
+CANNOT_BE_EXPORTED = (
+    "cannot take a sharded model, since its program would hold only one rank's shards and "
+    "collectives. Load tshard.full_state_dict(model) into a plain model, and give it that one"
+)
+
 
 class ParamSettings(NamedTuple):
     """What `shard_module` decided for one parameter. Its `ModelState` holds the original."""
 
+    param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     offload: bool = False
     expert_axes: tuple[int, ...] = ()  # Along these it is never gathered: tokens travel instead.
+
+    @property
+    def wire_dtype(self) -> torch.dtype | None:
+        """The one in which its gradients are summed, if not its own."""
+        return self.reduce_dtype or self.param_dtype
 
 
 class GradientCollector(Protocol):
@@ -68,8 +79,14 @@ class ShardedTensor(Tensor):
 
     __torch_function__ = subclass.no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, *args: object, **kwargs: object) -> ShardedTensor:
-        raise TypeError("make a ShardedTensor with distribute_tensor or ShardedTensor.from_local")
+    def __new__(cls, data: object = None, *args: object, **options: bool) -> ShardedTensor:
+        """Libraries remake a parameter as `type(parameter)(data, requires_grad=...)`."""
+        if args or not isinstance(data, ShardedTensor) or options.keys() != {"requires_grad"}:
+            raise TypeError(
+                "make a ShardedTensor with distribute_tensor or ShardedTensor.from_local"
+            )
+        parameter: Any = torch.nn.Parameter(data, **options)
+        return parameter  # type: ignore[no-any-return]
 
     @property
     def placements(self) -> Layout:

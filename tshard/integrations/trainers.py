@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import random
 from collections.abc import Mapping
 from importlib import metadata
 from typing import TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from tshard._torch.subclass import pytree
+from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.fsdp.adopt_params import adopt_plain
@@ -42,6 +46,20 @@ def data_mesh(model: nn.Module, call: str) -> Mesh:
             )
     adopt_plain(model, mesh)
     return mesh
+
+
+def seed_alike(mesh: Mesh) -> None:
+    """Give ranks that share a batch the first one's generators. Libraries seed each by its rank."""
+    if mesh.count(mesh.inner_axes) == 1:
+        return
+    generators = torch.default_generator, mesh.generator
+    states = [generator.get_state().tolist() for generator in generators]
+    own = states, random.getstate(), np.random.get_state()
+    states, of_python, of_numpy = gather_objects(own, mesh, "seeding", mesh.inner_axes)[0]
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
 
 
 def may_skip_sums(model: nn.Module) -> bool:

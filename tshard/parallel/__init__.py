@@ -1,5 +1,6 @@
-"""The ways to parallelise a model. `__all__` has those that DTensor names."""
+"""The ways to parallelise a model. `__all__` has those that torch names."""
 
+from tshard.parallel.ddp_wrapper import DistributedDataParallel
 from tshard.parallel.tensor.styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -14,6 +15,7 @@ from tshard.parallel.tensor.styles import (
 
 __all__ = [
     "ColwiseParallel",
+    "DistributedDataParallel",
     "ParallelStyle",
     "PrepareModuleInput",
     "PrepareModuleInputOutput",

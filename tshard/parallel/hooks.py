@@ -36,7 +36,7 @@ class ModelHooks:
     def after(self, module: nn.Module, hook: Hook) -> None:
         self.handles.append((module, module.register_forward_hook(hook)))
 
-    def set(self, module: nn.Module, name: str, method: Hook) -> None:
+    def set(self, module: nn.Module, name: str, method: object) -> None:
         self._attributes.append((module, name, method, vars(module).get(name)))
         vars(module)[name] = method
 

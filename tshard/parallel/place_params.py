@@ -6,16 +6,19 @@ import difflib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from tshard.comm.agreement import gather_objects, require_same
-from tshard.comm.mesh import Mesh, mesh_in
+from tshard.comm.meetings import RanksDisagree
+from tshard.comm.mesh import Axes, Mesh, mesh_in
 from tshard.core.creation import distribute_tensor
 from tshard.core.interop.quantised import QuantisedTensor
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.huggingface import lora, tp_plan
+from tshard.parallel.wrappers import plain_name
 from tshard.propagation.factors import LayoutError
 from tshard.propagation.placements import REPLICATE, Layout, Shard, describe
 from tshard.propagation.topology import Topology
@@ -28,11 +31,13 @@ def place_parameters(
     source: int | None,
     with_buffers: bool = True,
 ) -> None:
-    if source is not None and mesh.coordinate is not None:
-        _require_same_model(model, mesh, layouts)
-    owners = names_by_tensor(model)
+    owners, sent = names_by_tensor(model), set[str]()
+    if source is not None and mesh.coordinate is not None and not mesh.is_fake:
+        sent = _compare_models(owners, mesh, layouts, source)
     while owners:  # One at a time, so that each whole tensor is freed as its shard appears.
         tensor, names = owners.popitem()
+        if tensor.is_meta and names[0] in sent and (with_buffers or names[0] in layouts):
+            take_over(tensor, torch.empty_like(tensor, device=mesh.device))
         if names[0] in layouts:
             place(tensor, mesh, layouts[names[0]], source)
         elif with_buffers:
@@ -86,18 +91,27 @@ def replace_tensor(model: nn.Module, names: list[str], new: Tensor) -> None:
         setattr(model.get_submodule(owner), leaf, new)
 
 
-def split_further(parameter: Tensor, layout: Layout, mesh: Mesh, axis: int) -> Layout:
-    """Shard along one more axis, on a dim of its own so that gathering it involves no other axis.
+def split_further(
+    parameter: Tensor, layout: Layout, mesh: Mesh, axes: Axes, wanted: int | None = None
+) -> Layout:
+    """Shard along more axes, on a dim of their own so that gathering it involves no other axis.
+
+    That is the `wanted` dim if it is free, and else the one that divides most evenly.
 
     With a joined batch vectors stay whole, since a compiled graph would gather each by itself.
     """
     free = [dim for dim in range(parameter.ndim) if not any(p.is_shard(dim) for p in layout)]
     stays_whole = is_quantised(parameter) if mesh.local_axes else parameter.ndim < 2
-    if layout[axis] is not REPLICATE or stays_whole or not free:
+    axes = tuple(axis for axis in axes if layout[axis] is REPLICATE)
+    if stays_whole or not (free and axes):
         return layout
-    ranks, sizes = mesh.shape[axis], parameter.shape
-    dim = min(free, key=lambda dim: -(-sizes[dim] // ranks) / max(sizes[dim], 1))  # Most even.
-    return (*layout[:axis], Shard(dim), *layout[axis + 1 :])
+    ranks, sizes = mesh.count(axes), parameter.shape
+
+    def largest_share(dim: int) -> float:
+        return -(-sizes[dim] // ranks) / max(sizes[dim], 1)
+
+    dim = wanted if wanted is not None and wanted in free else min(free, key=largest_share)
+    return tuple(Shard(dim) if axis in axes else layout[axis] for axis in mesh.axes)
 
 
 def _same_everywhere(buffer: Tensor, mesh: Mesh, source: int | None) -> Tensor:
@@ -114,11 +128,16 @@ def matches(pattern: str, names: Iterable[str], kind: str) -> list[str]:
     if not isinstance(pattern, str):
         raise TypeError(f"shard_module: a pattern is a string such as '*.weight', not {pattern!r}")
     found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-    found = found or [n for n in names if fnmatchcase(lora.name_before_wrapping(n), pattern)]
+    found += [n for n in names if plain_name(n) != n and fnmatchcase(plain_name(n), pattern)]
+    found = found or [n for n in names if fnmatchcase(_bare_name(n), pattern)]
     if not found:
         near = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
         raise ValueError(f"shard_module: '{pattern}' matches no {kind}; the closest are {near}")
-    return found
+    return list(dict.fromkeys(found))
+
+
+def _bare_name(name: str) -> str:
+    return lora.name_before_wrapping(plain_name(name))
 
 
 def _asked_for(
@@ -130,7 +149,7 @@ def _asked_for(
     # A `tp_plan` names modules too, and lists some that only other configurations have.
     axis, found = tp_plan.axis_in(mesh), {}
     for name in names:
-        own = lora.name_before_wrapping(name)
+        own = _bare_name(name)
         paths = name, name.rpartition(".")[0], own, own.rpartition(".")[0]
         if not lora.is_adapters(name) and any(fnmatchcase(path, pattern) for path in paths):
             placement = tp_plan.placement_for(wanted, model, name, mesh.shape[axis])
@@ -199,11 +218,25 @@ def layouts_in(model: nn.Module, mesh: Topology, plan: Mapping[str, object]) -> 
     return lora.following(model, layouts) | layouts if has_styles else layouts
 
 
-def _require_same_model(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    if all(tensor.is_meta for _, tensor in tensors):
-        return
-    own = [f"{name}: {t.dtype}{list(t.shape)} {layouts.get(name, '')}" for name, t in tensors]
-    listings = gather_objects([*own, "no more tensors"], mesh, "shard_module")
-    for entries in zip(*listings, strict=False):
+def _compare_models(
+    owners: Mapping[Tensor, list[str]], mesh: Mesh, layouts: Mapping[str, Layout], source: int
+) -> set[str]:
+    """Require the same model on all ranks. Returns the tensors that have values on the source."""
+    named = {names[0]: tensor for tensor, names in owners.items()}
+    own = [f"{name}: {t.dtype}{list(t.shape)} {layouts.get(name, '')}" for name, t in named.items()]
+    with_values = [name for name, tensor in named.items() if not tensor.is_meta]
+    found = gather_objects(([*own, "no more tensors"], with_values), mesh, "shard_module")
+    for entries in zip(*(listing for listing, _ in found), strict=False):
         require_same("shard_module", entries, mesh, "build the same model on every rank")
+    if not 0 <= source < min(mesh.shape):
+        raise ValueError(f"shard_module: src_data_rank={source} is not on a {mesh}")
+    position = sum(source * mesh.count(mesh.axes[axis + 1 :]) for axis in mesh.axes)
+    sent = set(found[position][1])
+    for rank, (_, names) in zip(mesh.ranks, found, strict=True):
+        if lost := [name for name in names if name not in sent]:
+            raise RanksDisagree(
+                f"shard_module: {lost[0]} has values on rank {rank}, but is on the meta device on "
+                f"rank {mesh.ranks[position]}, whose values all take. Load the model there, or "
+                "pass src_data_rank"
+            )
+    return sent

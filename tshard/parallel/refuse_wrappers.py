@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from tshard._torch import objects
 from tshard.core.tensor import ShardedTensor
 from tshard.parallel import state
+from tshard.parallel.ddp_wrapper import DistributedDataParallel
 
 
 def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
     if any(isinstance(parameter, ShardedTensor) for parameter in parameters):
         raise TypeError(
-            f"{wrapper} cannot take a model that tshard has sharded. Pass local_batch, the axis "
-            "of the data, to shard_module instead. Under a trainer, also call "
+            f"{wrapper} cannot take a model that tshard has sharded. Import it from tshard, or "
+            "pass local_batch to shard_module. Under a trainer, also call "
             "tshard.prepare(trainer) or tshard.prepare(accelerator, model), or take the strategy "
             "from tshard.lightning"
         )
@@ -23,7 +24,8 @@ def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
 
 def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
-    if isinstance(module, wrappers) and submodule is not None:
+    is_torchs = isinstance(module, wrappers) and not isinstance(module, DistributedDataParallel)
+    if is_torchs and submodule is not None:
         _refuse(type(module).__name__, submodule.parameters())
     state.note_submodule(module, name, submodule)
 

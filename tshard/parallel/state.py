@@ -23,15 +23,17 @@ from tshard._torch import autograd, dynamo
 from tshard._torch.state_dicts import parameter_table
 from tshard.comm.communicators import prepare_communicators
 from tshard.comm.mesh import Axes, Lane, Mesh, mesh_like
-from tshard.core.tensor import ParamSettings, ShardedTensor, spec_of
+from tshard.core.tensor import CANNOT_BE_EXPORTED, ParamSettings, ShardedTensor, spec_of
 from tshard.parallel import load_hooks, place_params
+from tshard.parallel.fsdp import casting
 from tshard.parallel.fsdp import hooks as fsdp_hooks
 from tshard.parallel.fsdp.adopt_params import adopt, adopt_plain
-from tshard.parallel.fsdp.all_gather import Options
+from tshard.parallel.fsdp.options import Options, Unit, units_by_module
 from tshard.parallel.fsdp.param_groups import divide
 from tshard.parallel.fsdp.passes import Phase
 from tshard.parallel.fsdp.scheduler import FSDPScheduler
 from tshard.parallel.hooks import ModelHooks
+from tshard.parallel.huggingface import in_step, lora
 from tshard.propagation.placements import Layout
 
 _ATTRIBUTE = "_tshard_state"
@@ -54,10 +56,11 @@ class ModelState:
         model: nn.Module,
         mesh: Mesh,
         options: Options,
+        units: dict[nn.Module, Unit],
         blocks: list[nn.Module],
         expert_axes: Mapping[Tensor, Axes],
     ) -> None:
-        self.model, self.options, self.blocks = model, options, blocks
+        self.model, self.options, self.units, self.blocks = model, options, units, blocks
         self.is_optional = options.scheduler_is_optional
         self.mesh_description = mesh.device_type, mesh.shape, mesh.ranks, mesh.names
         self.hooks, self.pins = ModelHooks(), ModelHooks()
@@ -68,22 +71,28 @@ class ModelState:
         self._mesh: Mesh | None = mesh
         self._is_stale = True  # The model's parameters or submodules have changed.
         self._modules = list(model.modules())
-        self._scheduled: set[nn.Module] = set()  # Those that have the scheduler's hooks.
+        self._scheduled: dict[nn.Module, ModelHooks] = {}  # The scheduler's hooks on each group.
         self._records: dict[tuple[nn.Module, str], _ParamRecord] = {}
+        defaults = self._default_settings()
         for module, name, parameter in self._parameters():
-            settings = self._default_settings._replace(expert_axes=expert_axes.get(parameter, ()))
+            settings = defaults[parameter]._replace(expert_axes=expert_axes.get(parameter, ()))
             self._record(module, name, parameter, settings)
         vars(model)[_ATTRIBUTE] = self
 
     def attach(self) -> None:
         """Call once the other hooks are in place, since this one must run before them."""
+        for module in self._modules if self.options.casts else ():
+            if isinstance(module, nn.RNNBase):
+                self.hooks.before(module, casting.before_recurrent_layer)
         self.refresh()
         self.hooks.before(self.model, partial(_before_forward, self), first=True)
 
     def remove(self) -> None:
         """Take away all hooks and settings. The parameters keep their layouts."""
-        self.hooks.remove()
-        self.pins.remove()
+        if self.current_scheduler is not None:
+            self.current_scheduler.restore_parameters()
+        for hooks in (*self._scheduled.values(), self.hooks, self.pins):
+            hooks.remove()
         for module in self._modules:
             if owner_of(module) is self:
                 del _owners[module]
@@ -132,6 +141,8 @@ class ModelState:
         scheduler, mesh = self.current_scheduler, self.mesh
         if scheduler is not None and scheduler.phase in (Phase.FORWARD, Phase.RECOMPUTE):
             return
+        if scheduler is not None:
+            scheduler.restore_parameters()
         if mesh is not None and mesh.coordinate is not None:
             with torch.inference_mode(False), torch.no_grad():
                 self._adopt_parameters(mesh)
@@ -142,9 +153,16 @@ class ModelState:
         self._claim_modules()
         self._is_stale = False
 
-    @property
-    def _default_settings(self) -> ParamSettings:
-        return ParamSettings(self.options.reduce_dtype, self.options.offload)
+    def _default_settings(self) -> dict[Tensor, ParamSettings]:
+        """What each parameter's unit asks for."""
+        unit_of, found = units_by_module(self.model, self.units), {}
+        dtypes = filter(None, {unit.param_dtype for unit in self.units.values()})
+        kept_wide = {dtype: casting.kept_wide(self.model, dtype) for dtype in dtypes}
+        for module, _, parameter in self._parameters():
+            unit, dtype = unit_of[module], unit_of[module].param_dtype
+            dtype = None if dtype is None or parameter in kept_wide[dtype] else dtype
+            found[parameter] = ParamSettings(dtype, unit.reduce_dtype, unit.offload)
+        return found
 
     def _parameters(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
         for module in self.model.modules():
@@ -177,11 +195,13 @@ class ModelState:
                 module.register_parameter(name, parameter)  # type: ignore[arg-type]
         if mesh.local_axes:  # A plain parameter would learn from only one batch.
             adopt_plain(self.model, mesh)
+        defaults, adapted = self._default_settings(), lora.adapted_parameters(self.model)
         for module, name, parameter in self._parameters():
             record = records.get((module, name))
-            self._record(
-                module, name, parameter, record.settings if record else self._default_settings
-            )
+            settings = record.settings if record else defaults[parameter]
+            if parameter in adapted:  # The update is for all experts, so all must be there.
+                settings = settings._replace(expert_axes=())
+            self._record(module, name, parameter, settings)
             if (module, name) in self._records and isinstance(parameter, ShardedTensor):
                 adopt(parameter, mesh)
 
@@ -198,22 +218,29 @@ class ModelState:
         prepare_communicators(mesh, Lane.GRADIENTS, [gathered if mesh.local_axes else data_axes])
 
     def _schedule(self, mesh: Mesh) -> None:
-        groups, old = divide(self.model, self.blocks), self.current_scheduler
+        groups, old = divide(self.model, self.blocks, self.units), self.current_scheduler
         if old is None or not old.has_groups(groups):
             self.current_scheduler = FSDPScheduler(self.model, groups, mesh, self.options)
-            self.current_scheduler.may_hold_gradients = bool(old and old.may_hold_gradients)
+            is_synced = any(unit.syncs_gradients for unit in self.units.values())
+            holds = old.may_hold_gradients if old else not is_synced
+            self.current_scheduler.may_hold_gradients = holds
         assert self.current_scheduler is not None
         for _, _, parameter in self._parameters():
             if type(parameter) is ShardedTensor and spec_of(parameter).mesh is mesh:
                 parameter._collector = self.current_scheduler.ddp
+        for module in self._scheduled.keys() - groups.keys():  # It may have been wrapped.
+            self._scheduled.pop(module).remove()
         for module in groups:
             if module not in self._scheduled:
-                fsdp_hooks.attach(self, module, self.hooks)
-                self._scheduled.add(module)
+                fsdp_hooks.attach(self, module, self._scheduled.setdefault(module, ModelHooks()))
+                if self.current_scheduler.needs_every_rank and groups[module].is_root_group:
+                    in_step.keep_in_step(self._scheduled[module], module)
 
 
 def _before_forward(state: ModelState, model: nn.Module, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
+        if torch.jit.is_tracing():
+            raise NotImplementedError(f"torch.jit.trace {CANNOT_BE_EXPORTED}")
         state.refresh()
 
 

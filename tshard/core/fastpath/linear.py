@@ -104,7 +104,7 @@ def linear(usual: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: object
         return usual(x, weight, bias)
     if not (is_grad_enabled() and any(map(_requires_grad, tensors))):
         return result.holding(_linear(*map(_shard, values)))
-    if autograd.has_saved_tensor_hooks():  # A recomputation must save just what forward did.
+    if autograd.current_pack_hook() is not None:  # A recomputation must save what forward did.
         return usual(x, weight, bias)
     found: Tensor = _Linear.apply((result, values), *tensors)
     return found

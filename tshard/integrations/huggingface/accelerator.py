@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tshard.checkpoint.export import full_state_dict, save_safetensors
-from tshard.checkpoint.training import load_checkpoint, save_checkpoint
 from tshard.comm.agreement import gather_objects
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Mesh
-from tshard.core.tensor import ShardedTensor
-from tshard.integrations.huggingface.model_methods import is_sharded
-from tshard.integrations.trainers import data_mesh, extend, may_skip_sums, plain, require_methods
+from tshard.integrations.huggingface import accelerate_state
+from tshard.integrations.huggingface.model_methods import as_plain, is_replicated, is_sharded
+from tshard.integrations.trainers import (
+    data_mesh,
+    extend,
+    may_skip_sums,
+    plain,
+    require_methods,
+    seed_alike,
+)
 from tshard.parallel.state import no_sync
-from tshard.propagation.call import leaves
+from tshard.parallel.wrappers import by_plain_name
 
 _CAUSE = "gathering for accelerate"
 _METHODS = {
@@ -49,6 +54,7 @@ def prepare_accelerator(accelerator: Accelerator, model: nn.Module) -> None:
         )
     extend(accelerator, _Sharded)
     accelerator.tshard_mesh = mesh
+    seed_alike(mesh)
     if mesh.count(mesh.inner_axes) > 1:  # A dispatcher would give every rank another slice.
         accelerator.dataloader_config.dispatch_batches = False
 
@@ -68,8 +74,6 @@ class _Scheduler(AcceleratedScheduler):  # type: ignore[misc]
 
 class _Sharded(Accelerator):  # type: ignore[misc]
     tshard_mesh: Mesh
-    _models: list[nn.Module]
-    _optimizers: list[Any]
 
     @property
     def num_processes(self) -> int:
@@ -89,7 +93,9 @@ class _Sharded(Accelerator):  # type: ignore[misc]
     def prepare_optimizer(
         self, optimizer: Optimizer, device_placement: bool | None = None
     ) -> object:
-        moves_state = False if _has_shards(optimizer) else device_placement  # It may be offloaded.
+        moves_state = (
+            False if accelerate_state.has_shards(optimizer) else device_placement
+        )  # It may be offloaded.
         return super().prepare_optimizer(optimizer, moves_state)
 
     def prepare_scheduler(self, scheduler: object) -> object:
@@ -147,18 +153,32 @@ class _Sharded(Accelerator):  # type: ignore[misc]
             use_gather_object = True
         if not use_gather_object:
             return super().gather_for_metrics(input_data)
-        mesh, state, parts = self.tshard_mesh, self.gradient_state, [plain(input_data)]
-        if self.num_processes > 1:
-            parts = gather_objects(parts[0], mesh, _CAUSE, mesh.local_axes)
-        items = [item for part in parts for item in part]
+        items, state = self.gather_object(input_data), self.gradient_state
         return (
             items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
         )
 
+    def gather_object(self, items: Any) -> list[object]:
+        """As accelerate's function of this name, over the data axes."""
+        mesh, parts = self.tshard_mesh, [plain(items)]
+        if self.num_processes > 1:
+            parts = gather_objects(parts[0], mesh, _CAUSE, mesh.local_axes)
+        return [item for part in parts for item in part]
+
+    def split_between_processes(self, inputs: object, apply_padding: bool = False) -> object:
+        """The state's method reads only `num_processes`, `process_index` and `device`."""
+        return PartialState.split_between_processes(self, inputs, apply_padding)
+
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> object:
         if not is_sharded(model):
             return super().get_state_dict(model, unwrap)
-        return full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
+        model = self.unwrap_model(model, keep_torch_compile=False)
+        state = model.state_dict()
+        if accelerate_state.is_saving_shards.get():  # Only hooks will see it.
+            return accelerate_state.StoredApart(state)
+        if is_replicated(state):  # One rank alone may ask for it.
+            return by_plain_name(as_plain(state)) if unwrap else as_plain(state)
+        return full_state_dict(model)
 
     def save_model(
         self, model: nn.Module, save_directory: str, *args: object, **kwargs: object
@@ -169,36 +189,7 @@ class _Sharded(Accelerator):  # type: ignore[misc]
             super().save_model(model, save_directory, *args, **kwargs)
 
     def save_state(self, *args: object, **kwargs: object) -> object:
-        with self._set_apart() as pairs:
-            folder = super().save_state(*args, **kwargs)
-        for index, pair in enumerate(pairs):
-            save_checkpoint(Path(folder, f"tshard-{index}"), *pair)
-        return folder
+        return accelerate_state.save(self, partial(super().save_state, *args, **kwargs))
 
     def load_state(self, *args: object, **kwargs: object) -> None:
-        with self._set_apart() as pairs:
-
-            def load(models: object, folder: str) -> None:
-                for index, pair in enumerate(pairs):
-                    load_checkpoint(Path(folder, f"tshard-{index}"), *pair)
-
-            with self.register_load_state_pre_hook(load):
-                super().load_state(*args, **kwargs)
-
-    @contextmanager
-    def _set_apart(self) -> Iterator[list[tuple[nn.Module, Optimizer | None]]]:
-        """Leave accelerate what is plain. Gives the sharded models, with each optimizer."""
-        models, optimizers = self._models, self._optimizers
-        sharded = [model for model in models if is_sharded(model)]
-        theirs = [wrapper.optimizer for wrapper in optimizers if _has_shards(wrapper)]
-        self._models = [model for model in models if not is_sharded(model)]
-        self._optimizers = [wrapper for wrapper in optimizers if not _has_shards(wrapper)]
-        joined = sharded[0] if len(sharded) == 1 else nn.ModuleList(sharded)
-        try:
-            yield [(joined, optimizer) for optimizer in theirs or [None]] if sharded else []
-        finally:
-            self._models, self._optimizers = models, optimizers
-
-
-def _has_shards(optimizer: Optimizer) -> bool:
-    return next(leaves(optimizer.param_groups, ShardedTensor), None) is not None
+        accelerate_state.load(self, partial(super().load_state, *args, **kwargs))

@@ -1,4 +1,4 @@
-"""Saving, resizing and generating with sharded models of transformers and peft.
+"""Saving and resizing sharded models of transformers, peft and diffusers.
 
 Their classes are wrapped once a parameter is sharded, and other models pass straight through.
 Wrapping the instance would miss a model that was sharded layer by layer, or by hand.
@@ -6,6 +6,7 @@ Wrapping the instance would miss a model that was sharded layer by layer, or by 
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tshard import patches
 from tshard.checkpoint import job
 from tshard.checkpoint.export import whole_state
 from tshard.core.redistribution import resized_like
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.state import schedulers_in
+from tshard.parallel.wrappers import by_plain_name
 from tshard.propagation.call import leaves, map_leaves
 
 Method = Callable[..., Any]
@@ -49,11 +51,11 @@ def _has_shards(state: Arguments) -> bool:
     return any(isinstance(item, ShardedTensor) for item in state.values())
 
 
-def _is_replicated(state: Arguments) -> bool:
+def is_replicated(state: object) -> bool:
     return all(spec_of(tensor).is_replicated for tensor in leaves(state, ShardedTensor))
 
 
-def _as_plain(state: Arguments) -> Arguments:
+def as_plain(state: Arguments) -> Arguments:
     """Of a replicated state, with no copy. Tied tensors stay tied."""
     plain = {tensor: tensor.to_local().detach() for tensor in leaves(state, ShardedTensor)}
     found: Arguments = map_leaves(plain.__getitem__, state, ShardedTensor)
@@ -61,9 +63,9 @@ def _as_plain(state: Arguments) -> Arguments:
 
 
 def _save_model(save: Method, model: Any, given: Arguments) -> None:
-    state = given.get("state_dict") or model.state_dict(keep_vars=True)
-    if _is_replicated(state):  # Or the caller has gathered it. Either way it may be alone here.
-        save(**given | {"state_dict": _as_plain(state)})
+    state = by_plain_name(given.get("state_dict") or model.state_dict(keep_vars=True))
+    if is_replicated(state):  # Or the caller has gathered it. Either way it may be alone here.
+        save(**given | {"state_dict": as_plain(state)})
         return
     given["state_dict"] = whole_state(state, rank=0)
     job.on_first_rank(f"write {given.get('save_directory')}", lambda: save(**given))
@@ -76,11 +78,28 @@ def _save_adapters(save: Method, model: Any, given: Arguments) -> None:
         save(**given)
         return
     given.setdefault("is_main_process", job.rank() == 0)
-    if _is_replicated(state):
-        save(**given | {"state_dict": _as_plain(state)})
+    if is_replicated(state):
+        save(**given | {"state_dict": as_plain(state)})
         return
     given["state_dict"] = adapter_state(model, state, given.get("save_embedding_layers", "auto"))
     job.on_every_rank(f"write {given.get('save_directory')}", lambda: save(**given))
+
+
+def _save_diffusers(save: Method, model: nn.Module, given: Arguments) -> None:
+    """It takes no state dict, so a hook hands it the whole one."""
+    state = model.state_dict(keep_vars=True)
+    is_whole = is_replicated(state)
+    whole = by_plain_name(as_plain(state) if is_whole else whole_state(state, rank=0))
+
+    def replace(module: nn.Module, found: Arguments, *_: object) -> None:
+        found.clear()
+        found.update(whole)
+
+    with model.register_state_dict_post_hook(replace):
+        if is_whole:
+            save(**given)
+        else:
+            job.on_first_rank(f"write {given.get('save_directory')}", lambda: save(**given))
 
 
 def adapter_state(model: Any, state: Arguments, embeddings: object = "auto") -> Arguments:
@@ -118,15 +137,7 @@ def _resize(resize: Method, model: nn.Module, given: Arguments) -> object:
     return embedding
 
 
-def _generate(generate: Method, model: nn.Module, given: Arguments) -> object:
-    """A rank that has finished its own text must go on gathering weights for the others."""
-    if any(scheduler.needs_every_rank for scheduler in schedulers_in(model)):
-        given.setdefault("synced_gpus", True)
-    return generate(**given)
-
-
 def adapt_transformers() -> None:
-    _wrap(sys.modules["transformers"].GenerationMixin, "generate", _generate)
     kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
     _wrap(kind, "save_pretrained", _save_model)
     _wrap(kind, "resize_token_embeddings", _resize)
@@ -134,3 +145,15 @@ def adapt_transformers() -> None:
 
 def adapt_peft() -> None:
     _wrap(sys.modules["peft.peft_model"].PeftModel, "save_pretrained", _save_adapters)
+
+
+def adapt_diffusers() -> None:
+    kind = sys.modules["diffusers.models.modeling_utils"].ModelMixin
+    _wrap(kind, "save_pretrained", _save_diffusers)
+
+    def is_swapped(usual: Method, tensor: Tensor) -> bool:
+        return not isinstance(tensor, ShardedTensor) and bool(usual(tensor))
+
+    offloading = importlib.import_module("diffusers.hooks.group_offloading")
+    if hasattr(offloading, "is_traceable_wrapper_subclass"):  # Older releases swap nothing.
+        patches.wrap(offloading, "is_traceable_wrapper_subclass", is_swapped)

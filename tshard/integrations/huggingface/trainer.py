@@ -5,7 +5,10 @@ Its accelerator already splits, scales and gathers by the data axes. What is lef
 
 from __future__ import annotations
 
+import importlib
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +31,7 @@ from tshard.model_sharding import shard_module
 from tshard.parallel.state import states_in
 
 _OPTIMIZER, _SCHEDULER = "tshard-optimizer", "scheduler.pt"
+_stepping: ContextVar[Any] = ContextVar("stepping", default=None)  # A trainer's accelerator.
 _METHODS = {
     "_save": "output_dir state_dict",
     "_save_optimizer_and_scheduler": "output_dir",
@@ -62,7 +66,8 @@ def _shard_like(twin: nn.Module, model: nn.Module, mesh: Mesh) -> None:
     }
     options: dict[str, Any] = {"local_batch": mesh.local_axes}
     for state in states_in(model):
-        options |= {"param_dtype": state.options.param_dtype, "offload": state.options.offload}
+        unit = state.units[state.model]
+        options |= {"param_dtype": unit.param_dtype, "offload": unit.offload}
     shard_module(twin, mesh.device_mesh, plan, **options)
 
 
@@ -72,6 +77,23 @@ def give_trl_whole_heads() -> None:
     fused = getattr(trl, "_ChunkedLogProbFunction", None)
     if fused is not None:
         trl._ChunkedLogProbFunction = SimpleNamespace(apply=lambda *args: fused.apply(*plain(args)))
+
+
+def gather_trl_by_batches() -> None:
+    """While a prepared trainer runs a step, gather along its data axes only."""
+
+    def gather(usual: Callable[[object], object], tensor: object) -> object:
+        accelerator = _stepping.get()
+        return usual(tensor) if accelerator is None else accelerator.gather(tensor)
+
+    def gather_object(usual: Callable[[object], object], items: object) -> object:
+        accelerator = _stepping.get()
+        return usual(items) if accelerator is None else accelerator.gather_object(items)
+
+    for name in ("grpo", "rloo"):
+        trainers = importlib.import_module(f"trl.trainer.{name}_trainer")
+        patches.wrap(trainers, "gather", gather)
+        patches.wrap(trainers, "gather_object", gather_object)
 
 
 class _NamesOnly(nn.Module):
@@ -101,10 +123,17 @@ class _Sharded(Trainer):  # type: ignore[misc]
         return int(self.args.world_size // self.accelerator.num_processes)
 
     def training_step(self, *args: object, **kwargs: object) -> object:
-        return plain(super().training_step(*args, **kwargs))
+        return self._run_step(super().training_step, *args, **kwargs)
 
     def prediction_step(self, *args: object, **kwargs: object) -> object:
-        return plain(super().prediction_step(*args, **kwargs))
+        return self._run_step(super().prediction_step, *args, **kwargs)
+
+    def _run_step(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        token = _stepping.set(self.accelerator)
+        try:
+            return plain(step(*args, **kwargs))
+        finally:
+            _stepping.reset(token)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)

@@ -6,7 +6,6 @@ All of a group's parameters share one collective. The pack also casts them to `p
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -17,35 +16,14 @@ from tshard.core.dispatch.local_batch import inner_spec, is_sharded_inside
 from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
 from tshard.parallel.fsdp import cpu_offload
+from tshard.parallel.fsdp.options import Options
 from tshard.propagation.spec import Spec, packed
 from tshard.transfer.eager import Flight, transfer_of
 
 
-@dataclass(frozen=True)
-class Options:
-    """What `shard_module` was asked for. It names no mesh, so that a model can be pickled."""
-
-    gathered_axes: Axes  # Those of `fully_shard` and of `local_batch`.
-    local_axes: Axes
-    shows_plain: bool  # Modules get plain tensors for the weights that no other axis shards.
-    param_dtype: torch.dtype | None
-    reduce_dtype: torch.dtype | None
-    reshard_after_forward: bool
-    offload: bool
-
-    @property
-    def needs_scheduler(self) -> bool:
-        return bool(self.gathered_axes or self.param_dtype or self.offload)
-
-    @property
-    def scheduler_is_optional(self) -> bool:
-        """With a joined batch the engine would gather each weight by itself, and be right too."""
-        return not (self.local_axes or self.param_dtype or self.offload)
-
-
 def gathered_spec(parameter: ShardedTensor, options: Options) -> Spec:
-    own, expert_axes = parameter._value.spec, parameter._settings.expert_axes
-    return _gathered(own, options.gathered_axes, expert_axes, options.param_dtype)
+    own, settings = parameter._value.spec, parameter._settings
+    return _gathered(own, options.gathered_axes, settings.expert_axes, settings.param_dtype)
 
 
 @lru_cache(maxsize=4096)

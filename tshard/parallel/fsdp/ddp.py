@@ -22,7 +22,6 @@ from tshard.core.redistribution import on_mesh, redistribute, terms_of
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.parallel.fsdp import reduce_grads, weight_writes
-from tshard.parallel.fsdp.all_gather import Options
 from tshard.parallel.fsdp.param_groups import ParamGroup
 from tshard.parallel.fsdp.unused_params import count_ranks
 from tshard.propagation.spec import Spec, packed
@@ -49,12 +48,11 @@ class DDPGradients:
     def __init__(
         self,
         mesh: Mesh,
-        options: Options,
         buckets: Callable[[], list[Bucket]],
         at_end: Callable[[], None],
     ) -> None:
         self.may_hold_gradients = False
-        self._mesh, self._options, self._buckets, self._at_end = mesh, options, buckets, at_end
+        self._mesh, self._buckets, self._at_end = mesh, buckets, at_end
         self._reducer = mesh.own(GradientReducer)
         self._round: _Round | None = None
         self._last_pass = -1, False  # Its id, and whether it stores gradients.
@@ -191,22 +189,23 @@ class DDPGradients:
         return not current.expected.intersection(missing)
 
     def _send(self, current: _Round, bucket: Sequence[ShardedTensor]) -> None:
-        terms = [*filter(None, (self._term_of(current, parameter) for parameter in bucket))]
+        terms = {p: term for p in bucket if (term := self._term_of(current, p)) is not None}
         if terms:
             self._all_reduce(terms)
 
     def _send_zeros(self, bucket: Sequence[ShardedTensor]) -> None:
-        self._all_reduce([*map(_zero_term, bucket)])
+        self._all_reduce({parameter: _zero_term(parameter) for parameter in bucket})
 
-    def _all_reduce(self, terms: list[Value]) -> None:
-        # What micro-batches have added up must not be rounded to a narrower dtype on the wire.
-        wire = self._options.reduce_dtype or self._options.param_dtype
-        if wire and self._reopened and any(t.spec.dtype.itemsize > wire.itemsize for t in terms):
-            wire = None
-        moves = [
-            reduce_grads.reduction_specs(t.spec, t.spec.without_terms(), t.spec.dtype, wire, False)
-            for t in terms
-        ]
+    def _all_reduce(self, by_parameter: dict[ShardedTensor, Value]) -> None:
+        terms, moves = [*by_parameter.values()], []
+        for parameter, term in by_parameter.items():
+            spec, wire = term.spec, parameter._settings.wire_dtype
+            # What micro-batches have added up must not be rounded to a narrower dtype on the wire.
+            if wire and self._reopened and spec.dtype.itemsize > wire.itemsize:
+                wire = None
+            moves.append(
+                reduce_grads.reduction_specs(spec, spec.without_terms(), spec.dtype, wire, False)
+            )
         self._reducer.make_room()
         shards = [term.local for term in terms]
         flight = Flight(transfer_of(*moves), shards, reduce_grads.CAUSE, Lane.GRADIENTS)

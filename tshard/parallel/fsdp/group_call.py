@@ -20,10 +20,12 @@ from torch import Tensor
 
 from tshard._torch import autograd, subclass
 from tshard._torch.autograd import Context, Function
+from tshard.comm.mesh import Mesh
 from tshard.core.redistribution import gradient_for
 from tshard.core.tensor import ShardedTensor, spec_of, users_attributes
-from tshard.parallel.fsdp import saved_tensors
-from tshard.parallel.fsdp.all_gather import AllGather, Options, as_weight
+from tshard.parallel.fsdp import casting, saved_tensors
+from tshard.parallel.fsdp.all_gather import AllGather, as_weight
+from tshard.parallel.fsdp.options import Options
 from tshard.parallel.fsdp.param_groups import ParamGroup, Slot
 from tshard.parallel.fsdp.reduce_grads import Reduction
 from tshard.parallel.fsdp.weight_writes import WriteWatch
@@ -50,7 +52,9 @@ _NEXT_STATES = {
 class Schedule(Protocol):
     """What a call needs from its scheduler, in backward."""
 
+    mesh: Mesh
     options: Options
+    casts_operands: bool
 
     def regather(self, call: GroupCall) -> AllGather: ...
 
@@ -118,10 +122,10 @@ class GroupCall:
                 token, *tracked = _Unshard.apply(self, token, receipt, iter(weights))
             for index, weight in zip(self._trained, tracked, strict=True):
                 weights[index] = weight
-        self._swap_in(weights)
         self._writes = WriteWatch(weights)
+        self._swap_in(weights)
         self._during_forward.callback(self._writes.close)
-        if reshards and torch.is_grad_enabled() and not autograd.has_saved_tensor_hooks():
+        if reshards and torch.is_grad_enabled():
             hooks = saved_tensors.without_weights(self.gather.wait(), self._saved_weight)
             self._during_forward.enter_context(hooks)
         return token
@@ -156,6 +160,9 @@ class GroupCall:
             if found is not None:
                 gradients[at] = found if own is None else own + found
         self._become(CallState.REDUCING)
+        if factor := self.group.unit.divide_factor:  # The reduction is a mean.
+            scale = self.schedule.mesh.count(self.options.local_axes) / factor
+            gradients = [None if gradient is None else gradient * scale for gradient in gradients]
         if torch.is_grad_enabled():  # The gradients are differentiated in turn.
             pairs = zip(self.trained, gradients, strict=True)
             self._gradients = [g if g is None else gradient_for(spec_of(p), g) for p, g in pairs]
@@ -176,22 +183,25 @@ class GroupCall:
             return []
         self._become(CallState.RESHARDED)
         weights, self.weights = self.weights, []
+        if self.schedule.casts_operands:
+            casting.stop_casting(weights)
         for weight, displaced, slots in zip(weights, self._displaced, self._slots, strict=True):
-            for table, name in slots:
-                if table.get(name) is weight:
-                    table[name] = displaced
+            for slot in slots:
+                slot.restore(weight, displaced)
         self._displaced = []
         return weights
 
     def _swap_in(self, weights: list[Tensor]) -> None:
         self._become(CallState.UNSHARDED)
         self.weights = weights
+        if self.schedule.casts_operands:
+            casting.start_casting(weights)
         self._displaced = [slots[0].table.get(slots[0].name) for slots in self._slots]
         for weight, parameter, slots in zip(weights, self.parameters, self._slots, strict=True):
             for name, item in users_attributes(parameter).items():
                 setattr(weight, name, item)
-            for table, name in slots:
-                table[name] = weight
+            for slot in slots:
+                slot.table[slot.name] = weight
 
     def _become(self, state: CallState) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.group.name}: {self.state} to {state}"

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from tshard._torch import autograd, dynamo, objects
 from tshard._torch.subclass import pytree
-from tshard.parallel.fsdp.all_gather import Options
+from tshard.parallel.fsdp import outputs
+from tshard.parallel.fsdp.options import Options
 from tshard.parallel.fsdp.scheduler import FSDPScheduler
 from tshard.parallel.hooks import ModelHooks
 from tshard.propagation.call import leaves
@@ -36,6 +37,20 @@ def attach(owner: Owner, module: nn.Module, hooks: ModelHooks) -> None:
     )
     if compiled := vars(module).get(objects.COMPILED_CALL_SLOT):
         hooks.set(module, objects.COMPILED_CALL_SLOT, partial(_guarded, owner, compiled))
+
+
+def run_as_forward(
+    owner: Owner, module: nn.Module, method: Callable[..., object], args: object, kwargs: object
+) -> object:
+    """Run one of a module's other methods with its weights gathered."""
+
+    def run() -> object:
+        moved: Any = _before(owner, module, args, kwargs) or (args, kwargs)
+        output = method(*moved[0], **moved[1])
+        tied = _after(owner, module, args, output)
+        return output if tied is None else tied
+
+    return _guarded(owner, run)
 
 
 def _guarded(
@@ -78,15 +93,15 @@ def _enter(owner: Owner, module: nn.Module, args: object, kwargs: object) -> obj
     scheduler, options = owner.scheduler(), owner.options
     if scheduler is None or module not in scheduler.groups:
         return None
-    scheduler.enter(module, any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor)))
-    if options.param_dtype is None and not options.offload:
-        return None
-    device = scheduler.device if options.offload else None
-
-    def prepared(tensor: Tensor) -> Tensor:
-        return tensor.to(device, options.param_dtype if tensor.is_floating_point() else None)
-
-    return pytree.tree_map_only(Tensor, prepared, (args, kwargs))
+    group, tensors = scheduler.groups[module], [*leaves((args, kwargs), Tensor)]
+    if options.casts:
+        is_first = not (group.runs or scheduler.depth)  # Looking into objects takes longer.
+        scheduler.note_floats(group, outputs.tensors_in((args, kwargs)) if is_first else tensors)
+    scheduler.enter(module, any(tensor.requires_grad for tensor in tensors))
+    # Only if one moves, since the blocks may share a dict that this would copy.
+    if options.offload and any(tensor.device != scheduler.device for tensor in tensors):
+        return pytree.tree_map_only(Tensor, lambda t: t.to(scheduler.device), (args, kwargs))
+    return None
 
 
 def _exit(owner: Owner, module: nn.Module, output: object) -> object:

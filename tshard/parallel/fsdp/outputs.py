@@ -38,6 +38,17 @@ def map_tensors(change: Callable[[Tensor], Tensor], output: object) -> object:
     return visit(output, _DEPTH)
 
 
+def tensors_in(tree: object) -> list[Tensor]:
+    found = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
+
+
 def _attributes_of(item: object) -> dict[str, object]:
     if is_dataclass(item):  # It may have slots.
         return {field.name: getattr(item, field.name, None) for field in fields(item)}

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from tshard._torch.state_dicts import parameter_table
+from tshard._torch.state_dicts import buffer_table, parameter_table
+from tshard.parallel.fsdp.options import Unit, units_by_module
 from tshard.parallel.place_params import matches
+from tshard.parallel.wrappers import outermost_wrappers, unwrapped
 
 Blocks = Sequence[str | type[nn.Module]]  # Patterns of submodules' names, or their classes.
 
@@ -18,6 +20,18 @@ class Slot(NamedTuple):
 
     table: dict[str, Tensor | None]
     name: str
+    module: nn.Module
+
+    def restore(self, weight: Tensor, parameter: Tensor | None) -> None:
+        """Put the parameter back in its gathered weight's place, unless that has been given away.
+
+        A parametrization that lasts for one call, as peft's on experts, leaves it as a buffer.
+        """
+        if self.table.get(self.name) is weight:
+            self.table[self.name] = parameter
+        elif buffer_table(self.module).get(self.name) is weight:
+            del buffer_table(self.module)[self.name]
+            self.table[self.name] = parameter
 
 
 class ParamGroup:
@@ -28,9 +42,11 @@ class ParamGroup:
     """
 
     def __init__(
-        self, name: str, module: nn.Module, slots: list[list[Slot]], is_root_group: bool
+        self, name: str, module: nn.Module, slots: list[list[Slot]], is_root_group: bool, unit: Unit
     ) -> None:
         self.name, self.module, self.slots, self.is_root_group = name, module, slots, is_root_group
+        self.unit = unit
+        self.nested: set[nn.Module] = set()  # The blocks inside this one, from earlier calls.
         self.runs = 0
         self.writes_weights = False  # Its forward has been seen to change them.
         self.hides_writes = False  # It did so in a way that only a look at the values finds.
@@ -59,46 +75,76 @@ def _stack_in(module: nn.Module) -> list[nn.Module]:
     if not isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
         return []
     members = [child for child in module.children() if next(child.parameters(), None) is not None]
-    kinds = [type(member) for member in members]
+    kinds = [type(unwrapped(member)) for member in members]
     return members if len(set(kinds)) < len(kinds) else []
 
 
 def _outermost(module: nn.Module, chosen: set[nn.Module]) -> Iterator[nn.Module]:
     for child in module.children():
-        can_run = type(child).forward is not nn.Module.forward
-        yield from [child] if child in chosen and can_run else _outermost(child, chosen)
+        yield from [child] if child in chosen and can_run(child) else _outermost(child, chosen)
 
 
-def divide(model: nn.Module, members: Sequence[nn.Module]) -> dict[nn.Module, ParamGroup]:
-    """A group for each member, in order, and then a root group for each module outside them."""
+def can_run(module: nn.Module) -> bool:
+    return type(unwrapped(module)).forward is not nn.Module.forward
+
+
+def divide(
+    model: nn.Module, blocks: Sequence[nn.Module], units: dict[nn.Module, Unit]
+) -> dict[nn.Module, ParamGroup]:
+    """A group for each block, in order, and then a root group for each module outside them.
+
+    A block's group is on the last wrapper around it, so that no hook lies inside a compiled region.
+    """
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
-    members = [member for member in members if member in names]
-    inside = {module for member in members for module in member.modules()}
+    wrappers, unit_of = outermost_wrappers(model), units_by_module(model, units)
+    chosen = {wrappers[block] for block in blocks if block in wrappers}
+    below = {module: set(module.modules()) for module in names if module in chosen}
+    inside = {module for modules in below.values() for module in modules}
     outside = [module for module in names if module not in inside]
-    slots = _slots_in(names)
-
-    # A parameter that two blocks share, or that is tied to one outside, belongs to the root.
-    of_root = set(_slots_in(outside))
-    seen = set(of_root)
-    for member in members:
-        own = _slots_in(member.modules()).keys()
-        of_root |= seen & own
-        seen |= own
+    slots, owners = _slots_in(names), _owners(below, outside)
 
     groups = {}
-    for module in (*members, *outside):
-        is_root_group, below = module not in inside, _slots_in(module.modules())
-        if below:
-            kept = [slots[key] for key in below if (key in of_root) == is_root_group]
-            groups[module] = ParamGroup(names[module], module, kept, is_root_group)
+    for module in (*below, *outside):
+        is_root_group, keys = module not in inside, _slots_in(module.modules())
+        if keys:
+            owner, unit = None if is_root_group else module, unit_of[unwrapped(module)]
+            kept = [slots[key] for key in keys if owners.get(key) is owner]
+            group = groups[module] = ParamGroup(names[module], module, kept, is_root_group, unit)
+            group.nested = set() if is_root_group else (below[module] & chosen) - {module}
     return groups
+
+
+def _owners(
+    below: dict[nn.Module, set[nn.Module]], outside: list[nn.Module]
+) -> dict[int, nn.Module | None]:
+    """By a parameter's id, the innermost block around all of its uses.
+
+    So one that two blocks share, or that is tied to one outside them, belongs to the root.
+    """
+    holders: dict[int, list[nn.Module]] = {}
+    uses = {block: _slots_in(modules) for block, modules in below.items()}
+    for block, slots in uses.items():
+        for key in slots:
+            holders.setdefault(key, []).append(block)
+    owners: dict[int, nn.Module | None] = dict.fromkeys(_slots_in(outside))
+    for key, blocks in holders.items():
+        most = max(len(uses[block][key]) for block in blocks)
+        around_all = [
+            block
+            for block in blocks
+            if len(uses[block][key]) == most
+            and all(other in below[block] or block in below[other] for other in blocks)
+        ]
+        owners.setdefault(key, min(around_all, key=lambda block: len(below[block]), default=None))
+    return owners
 
 
 def _slots_in(modules: Iterable[nn.Module]) -> dict[int, list[Slot]]:
     """By the parameter's id."""
     slots: dict[int, list[Slot]] = {}
-    for table in map(parameter_table, modules):
+    for module in modules:
+        table = parameter_table(module)
         for name, parameter in table.items():
             if parameter is not None:
-                slots.setdefault(id(parameter), []).append(Slot(table, name))
+                slots.setdefault(id(parameter), []).append(Slot(table, name, module))
     return slots

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from tshard.core.tensor import ShardedTensor
-from tshard.parallel.fsdp.all_gather import AllGather, Options
+from tshard.parallel.fsdp.all_gather import AllGather
 from tshard.parallel.fsdp.group_call import GroupCall
+from tshard.parallel.fsdp.options import Options
 from tshard.parallel.fsdp.param_groups import ParamGroup
 
 
@@ -40,8 +41,9 @@ class ForwardPass:
 class BackwardPass:
     """One backward pass, with those that reentrant checkpoints nest in it."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, ahead: int) -> None:
+        """At most `ahead` groups are gathered beside the running one."""
+        self._options, self._ahead = options, ahead
         self.unsharded: dict[ParamGroup, GroupCall] = {}
         self.gathers: dict[ParamGroup, AllGather] = {}  # Of the running group and the next.
         self.calls: list[GroupCall] = []
@@ -52,7 +54,7 @@ class BackwardPass:
         if known is not None and known.is_of(parameters):
             return known
         self.release(group)
-        while len(self.gathers) > 1:
+        while len(self.gathers) > self._ahead:
             self.release(next(iter(self.gathers)))
         gather = self.gathers[group] = AllGather(parameters, self._options)
         return gather

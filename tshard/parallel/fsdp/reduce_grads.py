@@ -18,7 +18,8 @@ from tshard.core.redistribution import gradient_layout, on_mesh, terms_of
 from tshard.core.tensor import ShardedTensor, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.parallel.fsdp import cpu_offload
-from tshard.parallel.fsdp.all_gather import Options, gathered_spec, is_shown_plain
+from tshard.parallel.fsdp.all_gather import gathered_spec, is_shown_plain
+from tshard.parallel.fsdp.options import Options
 from tshard.propagation.spec import Spec, packed
 from tshard.transfer.eager import Flight, fit, transfer_of
 
@@ -56,15 +57,14 @@ class Reduction:
                 subclass.set_gradient(leaf, None)
             leaf._holds_gradient = holds
         if terms and not holds:
-            self._start(terms, options.reduce_dtype or options.param_dtype)
+            self._start(terms)
 
-    def _start(self, terms: list[Value], wire: torch.dtype | None) -> None:
-        moves = [
-            reduction_specs(
-                t.spec, p._value.spec, p.grad_dtype or p.dtype, wire, p._settings.offload
-            )
-            for t, p in zip(terms, self._leaves, strict=True)
-        ]
+    def _start(self, terms: list[Value]) -> None:
+        moves = []
+        for term, leaf in zip(terms, self._leaves, strict=True):
+            dtype, settings = leaf.grad_dtype or leaf.dtype, leaf._settings
+            specs = term.spec, leaf._value.spec
+            moves.append(reduction_specs(*specs, dtype, settings.wire_dtype, settings.offload))
         shards = [term.local for term in terms]
         self._targets = [target for _, target in moves]
         self._flight = Flight(transfer_of(*moves), shards, CAUSE, Lane.GRADIENTS)

@@ -5,14 +5,19 @@ Its memory is then freed after forward, and yet a view of it that the user keeps
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tshard._torch import autograd, objects, subclass
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
+from tshard.parallel.fsdp.casting import usual_type
 from tshard.propagation.spec import Shape, Spec
 
 
@@ -22,7 +27,7 @@ class _Kept(NamedTuple):
 
 
 class _Place(NamedTuple):
-    weight: int
+    weight: Callable[[], Tensor]
     shape: Shape
     strides: Shape
     offset: int
@@ -31,34 +36,51 @@ class _Place(NamedTuple):
 
 def without_weights(
     shards: Sequence[Tensor], gather_again: Callable[[int], Tensor]
-) -> torch.autograd.graph.saved_tensors_hooks:
-    """A context for a block's forward. The shards must stay alive as long as it is open."""
-    places = {(s.untyped_storage()._cdata, s.dtype): i for i, s in enumerate(shards) if s.numel()}
+) -> AbstractContextManager[object]:
+    """A context for a block's forward. The shards must stay alive as long as it is open.
 
-    def pack(tensor: Tensor) -> _Kept | _Place:
-        shard, spec = tensor, None
-        if type(tensor) is ShardedTensor and not (
-            tensor._value.needs_refresh or tensor._value.offset
-        ):
-            shard, spec = tensor._value.local, tensor._value.spec
-        if type(shard) is Tensor and shard.layout is torch.strided and not shard.is_nested:
-            weight = places.get((shard.untyped_storage()._cdata, shard.dtype))
-            if weight is not None and not (shard.is_conj() or shard.is_neg()):
-                return _Place(
-                    weight, shard.shape, shard.stride(), int(shard.storage_offset()), spec
-                )
-        # A node that held its own output would never be freed.
-        return _Kept(tensor.detach() if tensor.requires_grad else tensor, tensor._version)
+    It does nothing inside other hooks, such as an activation checkpoint's, which must see all.
+    """
+    outer = autograd.current_pack_hook()
+    if outer is not None and not isinstance(outer, _Pack):
+        return nullcontext()
+    own = {_memory_of(s): partial(gather_again, i) for i, s in enumerate(shards) if s.numel()}
+    pack = _Pack({**outer.weights, **own} if outer else own)
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
-    def unpack(saved: _Kept | _Place) -> Tensor:
-        if isinstance(saved, _Place):
-            shard = gather_again(saved.weight).as_strided(saved.shape, saved.strides, saved.offset)
-            return shard if saved.spec is None else wrap(Value(saved.spec, shard))
-        if saved.tensor._version != saved.version:
-            raise changed_in_place(f"a tensor of shape {list(saved.tensor.shape)}")
-        return saved.tensor
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+def _memory_of(shard: Tensor) -> object:
+    return objects.storage_id(shard), shard.dtype
+
+
+@dataclass
+class _Pack:
+    weights: Mapping[object, Callable[[], Tensor]]  # By its memory, how to get each one again.
+
+    def __call__(self, tensor: Tensor) -> _Kept | _Place:
+        with subclass.without_torch_function():
+            shard, spec = tensor, None
+            if isinstance(tensor, ShardedTensor) and usual_type(tensor) is ShardedTensor:
+                value = tensor._value
+                if not (value.needs_refresh or value.offset):
+                    shard, spec = value.local, value.spec
+            is_dense = shard.layout is torch.strided and not shard.is_nested
+            if is_dense and usual_type(shard) is Tensor:
+                weight = self.weights.get(_memory_of(shard))
+                if weight is not None and not (shard.is_conj() or shard.is_neg()):
+                    offset = int(shard.storage_offset())
+                    return _Place(weight, shard.shape, shard.stride(), offset, spec)
+            # A node that held its own output would never be freed.
+            return _Kept(tensor.detach() if tensor.requires_grad else tensor, tensor._version)
+
+
+def _unpack(saved: _Kept | _Place) -> Tensor:
+    if isinstance(saved, _Place):
+        shard = saved.weight().as_strided(saved.shape, saved.strides, saved.offset)
+        return shard if saved.spec is None else wrap(Value(saved.spec, shard))
+    if saved.tensor._version != saved.version:
+        raise changed_in_place(f"a tensor of shape {list(saved.tensor.shape)}")
+    return saved.tensor
 
 
 def changed_in_place(what: str) -> RuntimeError:

@@ -6,28 +6,33 @@ is predicted from earlier passes, and a gathered copy is used only if its parame
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import Tensor, nn
 
 from tshard._torch import autograd
 from tshard._torch.subclass import pytree
+from tshard.comm.meetings import meet_if_line_is_new
 from tshard.comm.mesh import Mesh
 from tshard.core.autograd.reducer import GradientReducer
 from tshard.core.tensor import ShardedTensor
 from tshard.kernels.backend import is_capturing
-from tshard.parallel.fsdp import buffers, cpu_offload, outputs, weight_writes
+from tshard.parallel.fsdp import buffers, casting, cpu_offload, outputs, weight_writes
 from tshard.parallel.fsdp.adopt_params import adopt
-from tshard.parallel.fsdp.all_gather import AllGather, Options, gathered_spec
+from tshard.parallel.fsdp.all_gather import AllGather, gathered_spec
 from tshard.parallel.fsdp.ddp import Bucket, DDPGradients
 from tshard.parallel.fsdp.group_call import Gradients, GroupCall
+from tshard.parallel.fsdp.kept_gathers import KeptGathers
+from tshard.parallel.fsdp.options import Options
 from tshard.parallel.fsdp.order_check import CallOrder, Step
 from tshard.parallel.fsdp.param_groups import ParamGroup, Slot
 from tshard.parallel.fsdp.passes import BackwardPass, ForwardPass, Phase
 from tshard.parallel.fsdp.reduce_grads import Reduction, own_gradients
+from tshard.parallel.fsdp.sparse_grads import SparseGradients
 from tshard.parallel.fsdp.unused_params import UsedParams
+from tshard.parallel.wrappers import outermost_wrappers
 
 # In a group's first runs its weights' values are compared too, which finds a kernel's writes.
 _PROBED_RUNS = 2
@@ -46,9 +51,16 @@ class FSDPScheduler:
         self._backward: BackwardPass | None = None
         self._unawaited: list[AllGather] = []  # What a failed pass had in flight.
         self._may_hold_gradients = False
+        self._kept = KeptGathers(mesh, options)
+        self._unsharded_by_hand: dict[ParamGroup, GroupCall] = {}
         self._used = UsedParams()
         self._reducer = mesh.own(GradientReducer)
         self._modules_with_state = buffers.modules_with_state(model)
+        self._sparse = SparseGradients(model, mesh)
+        self._wrappers = outermost_wrappers(model)
+        self.casts_operands = False  # See casting.py.
+        for group in groups.values() if options.casts else ():
+            self.note_floats(group, group.module.buffers(recurse=not group.is_root_group))
 
         parameters = [p for group in groups.values() for p in self._held_by(group)]
         sharded_axes = {axis for p in parameters for axis in p._value.spec.shard_axes}
@@ -57,7 +69,7 @@ class FSDPScheduler:
         has_local_batches = mesh.count(mesh.local_axes) > 1
         self.needs_every_rank = self.all_gathers_params and has_local_batches
         if has_local_batches and not self.all_gathers_params:
-            self.ddp = DDPGradients(mesh, options, self._buckets, self.broadcast_buffers)
+            self.ddp = DDPGradients(mesh, self._buckets, self._after_all_reduces)
         has_experts = any(parameter._settings.expert_axes for parameter in parameters)
         self._order = CallOrder(mesh, self.needs_every_rank, has_experts)
 
@@ -86,10 +98,13 @@ class FSDPScheduler:
         if self.ddp is not None:
             self.ddp.may_hold_gradients = holds
 
+    def group_of(self, module: nn.Module) -> ParamGroup | None:
+        return self.groups.get(self._wrappers.get(module, module))
+
     def has_groups(self, groups: dict[nn.Module, ParamGroup]) -> bool:
         def outline(of: dict[nn.Module, ParamGroup]) -> object:
             return [
-                (module, [[(id(table), name) for table, name in slots] for slots in group.slots])
+                (module, {frozenset((id(s.table), s.name) for s in each) for each in group.slots})
                 for module, group in of.items()
             ]
 
@@ -98,8 +113,12 @@ class FSDPScheduler:
     def broadcast_buffers(self) -> None:
         if autograd.backward_pass_id() < 0:
             self._reducer.recover()
-        if self.mesh.count(self.mesh.local_axes) > 1:
+        if self.options.syncs_buffers and self.mesh.count(self.mesh.local_axes) > 1:
             buffers.broadcast_buffers(self._modules_with_state, self.mesh)
+
+    def _after_all_reduces(self) -> None:
+        self._sparse.reduce()
+        self.broadcast_buffers()
 
     def _held_by(self, group: ParamGroup) -> dict[ShardedTensor, list[Slot]]:
         """The group's parameters that its module cannot use as they are."""
@@ -109,7 +128,7 @@ class FSDPScheduler:
             if type(parameter) is ShardedTensor and adopt(parameter, self.mesh):
                 own, gathered = parameter._value.spec, gathered_spec(parameter, options)
                 is_ready = gathered.placements == own.placements and gathered.dtype is own.dtype
-                if options.local_axes or options.offload or not is_ready:
+                if options.local_axes or parameter._settings.offload or not is_ready:
                     held[parameter] = slots
         return held
 
@@ -118,7 +137,8 @@ class FSDPScheduler:
 
         def parameters_of(group: ParamGroup) -> list[ShardedTensor]:
             call = self._backward.unsharded.get(group) if self._backward else None
-            return call.parameters if call is not None else [*self._held_by(group)]
+            held = call.parameters if call is not None else self._held_by(group)
+            return [parameter for parameter in held if parameter not in self._sparse.terms]
 
         roots = [group for group in self.groups.values() if group.is_root_group]
         left_over = dict.fromkeys(p for root in roots for p in parameters_of(root))
@@ -126,8 +146,59 @@ class FSDPScheduler:
 
     def _reshards(self, group: ParamGroup) -> bool:
         """A root group stays gathered, since its weights are the first that backward needs."""
-        wanted = self.all_gathers_params and self.options.reshard_after_forward
+        wanted = self.all_gathers_params and group.unit.reshard_after_forward
         return wanted and not group.is_root_group
+
+    def _keeps(self, group: ParamGroup) -> bool:
+        """Whether the gather stays for the next call, since no backward will come to free it."""
+        if group.unit.reshard_after_forward or torch.is_grad_enabled():
+            return False
+        return self.all_gathers_params and not is_capturing(self.device)
+
+    def _groups_of(self, modules: Iterable[nn.Module]) -> list[ParamGroup]:
+        return [*filter(None, map(self.group_of, modules))] if self.all_gathers_params else []
+
+    def note_floats(self, group: ParamGroup, tensors: Iterable[Tensor]) -> None:
+        """Call with what the group's module is about to compute with."""
+        if self.casts_operands or not group.unit.casts_at_weights:
+            return
+        dtype = group.unit.param_dtype or next(group.module.parameters()).dtype
+        self.casts_operands = casting.has_other_floats(tensors, dtype)
+        for _, call in self._forward.running if self._forward and self.casts_operands else ():
+            casting.start_casting(call.weights if call else ())
+
+    # By hand, between passes. Inside one, a weight that is not gathered is so where it is used.
+
+    def unshard(self, group: ParamGroup, waits: bool) -> None:
+        """Give the group's module its weights, until `reshard` or the next pass."""
+        if self.phase is not Phase.IDLE or group in self._unsharded_by_hand:
+            return
+        axes, held = self.options.gathered_axes, self._held_by(group)
+        if self.all_gathers_params:
+            meet_if_line_is_new(self.mesh, axes, self.mesh.group(axes))
+        self._kept.start(group, [*held])
+        if waits:
+            call = GroupCall(self, group, held, self.device, self._kept.take(group, [*held]))
+            call.begin_forward(torch.empty(0, device=self.device), reshards=False)
+            self._unsharded_by_hand[group] = call
+
+    def reshard(self, group: ParamGroup) -> None:
+        self.restore_parameters([group])
+        self._kept.drop(lambda other: other is group)
+
+    def restore_parameters(self, groups: Iterable[ParamGroup] | None = None) -> None:
+        """Undo `unshard`, by default for all groups. The gathers stay for the next call."""
+        for group in [*self._unsharded_by_hand] if groups is None else groups:
+            if (call := self._unsharded_by_hand.pop(group, None)) is None:
+                continue
+            gather, (weights, written) = call.gather, call.end_forward()
+            if gather is None or not weights:  # A backward pass has ended it.
+                continue
+            for index in written:
+                new = weight_writes.local_part(weights[index])
+                weight_writes.write_back(call.parameters[index], gather.specs[index], new)
+            if not written:
+                self._kept.keep(group, call.parameters, gather)
 
     @property
     def _copies_to_host(self) -> bool:
@@ -201,6 +272,7 @@ class FSDPScheduler:
             self._join_backward()
         else:
             self._reducer.recover()
+            self.restore_parameters()
             while self._unawaited:
                 self._unawaited.pop().wait()
         first = next(module.parameters())
@@ -222,7 +294,7 @@ class FSDPScheduler:
                 return call
             call.abandon().wait()
         known = self._backward.gathers.pop(group, None) if self._backward else None
-        return GroupCall(self, group, held, self.device, known)
+        return GroupCall(self, group, held, self.device, known or self._kept.take(group, [*held]))
 
     def _prefetch_after(self, forward: ForwardPass, group: ParamGroup) -> None:
         if self.ddp is not None:
@@ -239,18 +311,33 @@ class FSDPScheduler:
             is_called_alone = not forward.running and not group.is_root_group
             following = None if is_called_alone else self._successors.get(group)
         if following is not None and following is not group:
-            forward.prefetched = GroupCall(self, following, self._held_by(following), self.device)
+            held = self._held_by(following)
+            known = self._kept.take(following, [*held])
+            forward.prefetched = GroupCall(self, following, held, self.device, known)
+        for asked in self._asked_ahead(group):
+            if asked is not following:
+                self._kept.start(asked, [*self._held_by(asked)])
+
+    def _asked_ahead(self, group: ParamGroup) -> list[ParamGroup]:
+        wanted = group.unit.forward_prefetch
+        return [other for other in self._groups_of(wanted) if other is not group] if wanted else []
 
     def _stand_in(self, groups: Sequence[ParamGroup]) -> None:
         """Run the all-gathers that other ranks are waiting in. The first may be under way."""
         forward = self._forward
         running = {call.group: call for _, call in forward.running if call} if forward else {}
-        if forward is not None and forward.prefetched is not None:
-            forward.prefetched.abandon().wait()
-            forward.prefetched, groups = None, groups[1:]
-        for group in groups:
-            parameters = running[group].parameters if group in running else [*self._held_by(group)]
-            AllGather(parameters, self.options).wait()
+        if forward is not None and (call := forward.prefetched) is not None:
+            forward.prefetched = None
+            self._kept.keep(call.group, call.parameters, call.abandon())
+
+        def parameters_of(group: ParamGroup) -> list[ShardedTensor]:
+            return running[group].parameters if group in running else [*self._held_by(group)]
+
+        for group, following in zip_longest(groups, groups[1:]):  # In the order of `enter`.
+            for started in filter(None, [group, following, *self._asked_ahead(group)]):
+                self._kept.start(started, parameters_of(started))
+            if not self._keeps(group):
+                self.reshard(group)
 
     def _end_call(self, call: GroupCall) -> None:
         group, gather = call.group, call.gather
@@ -258,6 +345,8 @@ class FSDPScheduler:
         weights, written = call.end_forward()
         before, call.before = call.before, None
         call.gather = None if self._reshards(group) else gather
+        if self._keeps(group) and not written and self.phase is Phase.FORWARD:
+            self._kept.keep(group, call.parameters, gather)
         group.runs += 1
         group.writes_weights |= bool(written)
         is_probed = self.options.shows_plain and (group.runs <= _PROBED_RUNS or group.hides_writes)
@@ -305,11 +394,17 @@ class FSDPScheduler:
             previous = previous.previous if skips else None
         if previous is not None:
             backward.prefetch(previous.group, previous.parameters)
+        for asked in self._groups_of(call.group.unit.backward_prefetch):
+            if asked not in backward.unsharded:
+                backward.prefetch(asked, [*self._held_by(asked)])
         for other in [*backward.unsharded.values()]:
+            is_around = other.group.is_root_group or call.group.module in other.group.nested
             # A frozen block has no gradients to send, and so no other end.
-            is_over = self.all_gathers_params and not other.group.is_root_group
-            if is_over or other.group is call.group:
+            if (self.all_gathers_params and not is_around) or other.group is call.group:
                 backward.swap_out(other)
+                other.gather = None if other.group.nested else other.gather
+        if call.group.nested:  # The gathers of the blocks inside it would push its own out.
+            call.gather = gather
         call.swap_in_for_backward(gather)
         backward.unsharded[call.group] = call
 
@@ -323,15 +418,20 @@ class FSDPScheduler:
     def reduce(self, call: GroupCall, gradients: Sequence[Tensor | None]) -> Gradients:
         backward = self._join_backward()
         backward.swap_out(call)
+        if self.all_gathers_params and not call.group.unit.reshard_after_backward:
+            self._kept.keep(call.group, call.parameters, self.regather(call))
         if call.previous is None or call.previous.group is not call.group:
             backward.release(call.group)
         call.gather = None
         if self.ddp is not None:  # The parameters' hooks take it from here.
+            if self._sparse.terms:
+                gradients = self._sparse.take(call.trained, gradients)
             return own_gradients(call.trained, gradients, self.options)
         self._reducer.make_room()
         if self.mesh.count(self.mesh.local_axes) > 1:
             self._used.note(call.trained, gradients)
-        reduction = Reduction(call.trained, gradients, self.options, self.may_hold_gradients)
+        holds = self.may_hold_gradients or not call.group.unit.syncs_gradients
+        reduction = Reduction(call.trained, gradients, self.options, holds)
         self._reducer.add(reduction.wait)
         return reduction
 
@@ -342,12 +442,15 @@ class FSDPScheduler:
                     self._order.take_backward(self._stand_in)
                 finally:
                     self._order.abort()
-            self._backward = BackwardPass(self.options)
+            asked = [len(group.unit.backward_prefetch) for group in self.groups.values()]
+            self._backward = BackwardPass(self.options, 1 + max(asked))
             self._reducer.join(self)
         return self._backward
 
     def end_backward(self) -> None:
         self.abort_backward()
+        self.restore_parameters()  # The optimizer is about to outdate what is gathered.
+        self._kept.drop(lambda group: group.unit.reshard_after_backward)
         while self._unawaited:
             self._unawaited.pop().wait()
         if self.ddp is None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tshard.propagation.placements import REPLICATE, Layout, Shard
 
@@ -42,3 +43,10 @@ def following(model: nn.Module, layouts: Mapping[str, Layout]) -> dict[str, Layo
                     for p in base
                 )
     return found
+
+
+def adapted_parameters(model: nn.Module) -> set[Tensor]:
+    """Those to which peft adds a whole update in each forward, as it does for experts."""
+    wrappers: list[Any] = [m for m in model.modules() if hasattr(m, "parameter_name")]
+    bases = [each.get_base_layer() for each in wrappers if hasattr(each, "get_base_layer")]
+    return {parameter for base in bases for parameter in base.parameters(recurse=False)}

@@ -1,4 +1,4 @@
-"""Files name a tensor as the bare model does, whatever wrappers are around its modules."""
+"""Plans and files name a tensor as the bare model does, whatever wrappers are around it."""
 
 from __future__ import annotations
 
@@ -27,4 +27,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
     for name, child in module.named_children():
         if name in state_dicts.wrapper_attributes():
             return unwrapped(child)
-    return module
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    return unwrapped(module.get_submodule("module")) if is_ddp else module
+
+
+def outermost_wrappers(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each submodule, what stands in its place: the last wrapper around it, or itself."""
+    found: dict[nn.Module, nn.Module] = {}
+    for module in model.modules():
+        found.setdefault(module, module)
+        for name, child in module.named_children():
+            if name in state_dicts.wrapper_attributes() and module is not model:
+                found[child] = found[module]
+    return found
