@@ -98,6 +98,7 @@ nav:
           - reference/api/rules.md
           - reference/api/propagation.md
           - reference/api/dtensor.md
+          - reference/api/fsdp.md
       - reference/commands.md
       - reference/environment.md
       - reference/formats.md

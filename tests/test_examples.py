@@ -1,9 +1,12 @@
+import importlib
 import re
 import runpy
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -35,6 +38,31 @@ def test_the_example_resumes_on_three_ranks_and_exports(tmp_path):
     batch = runpy.run_path(EXAMPLE)["batch_at"](4, None)
     loss = hf.AutoModelForCausalLM.from_pretrained(out)(**batch).loss
     assert loss.item() == pytest.approx(unbroken[4], abs=1e-5)
+
+
+def test_the_fsdp2_script_matches_one_process(tmp_path):
+    def load():  # By name, since Dynamo imports the module of what it compiles.
+        with patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
+            return vars(importlib.import_module("fsdp2"))
+
+    def train(mesh, steps):
+        return load()["train"]("cpu", steps, tmp_path, backend="aot_eager")
+
+    example, expected = load(), []
+    model = example["Transformer"]()
+    model.initialise()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for step in range(4):
+        narrow = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+        run = partial(torch.func.functional_call, model, narrow)
+        loss = example["loss_of"](run, example["batch_at"](step))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    first, resumed = (simulate(partial(train, steps=steps), 2)[0] for steps in (2, 4))
+    assert first + resumed == pytest.approx(expected, abs=5e-3)
 
 
 @pytest.mark.slow

@@ -14,7 +14,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 SETUP = ROOT / "docs" / "guides" / "index.md"
-PUBLIC = ["", ".propagation", ".testing", ".parallel", ".experimental", ".debug", ".lightning"]
+PUBLIC = [
+    "",
+    ".propagation",
+    ".testing",
+    ".parallel",
+    ".experimental",
+    ".debug",
+    ".fsdp",
+    ".lightning",
+]
 
 
 def read(page):

@@ -127,6 +127,8 @@ class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
         ```
     """
 
+    optimizers: list[object]
+
     def __init__(
         self, data_parallel_size: int, tensor_parallel_size: int = 1, **options: object
     ) -> None:
@@ -148,7 +150,7 @@ class TrainerStrategy(trainers.ModelParallelStrategy):  # type: ignore[misc]
 
     def load_checkpoint(self, *args: object, **kwargs: object) -> object:
         """Only fitting needs the optimizers, which a checkpoint of weights alone does not hold."""
-        optimizers: list[object] = self.optimizers
+        optimizers = self.optimizers
         if self.lightning_module.trainer.state.fn != "fit":
             self.optimizers = []
         try:

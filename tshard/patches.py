@@ -153,6 +153,13 @@ PATCHES = (
         "a distributed Muon",
     ),
     Patch(
+        "`torch.jit._trace.make_module`",
+        "A trace would hold one rank's shards as constants, so a sharded model is refused.",
+        Trigger.MODEL,
+        "core.interop.export:install",
+        "the removal of TorchScript",
+    ),
+    Patch(
         "`RNNBase.flatten_parameters`",
         "It would point sharded weights into one cuDNN buffer.",
         Trigger.MODEL,

@@ -58,6 +58,46 @@ def test_trl(job, shape, tmp_path):
     assert_close(run(job, shape, tmp_path / "many"), run(job, None, tmp_path / "one"))
 
 
+@pytest.mark.parametrize("name", ["GRPO", slow("RLOO")])
+@pytest.mark.parametrize(("shape", "without"), [((2, 2), (2, 1)), slow((1, 2), None)])
+def test_tensor_parallel_changes_no_reward(name, shape, without, tmp_path):
+    found, expected = (run(jobs.with_rewards, s, tmp_path, name=name) for s in (shape, without))
+    assert_close(found, expected)
+
+
+@pytest.mark.distributed((2, 2), names=("dp", "tp"))
+@pytest.mark.parametrize("splits", [True, False])
+def test_accelerates_hooks_objects_and_splitting(mesh, tmp_path, splits):
+    from accelerate import Accelerator
+    from diffusers import EMAModel
+
+    def prepared(splits):
+        model = jobs.build()
+        tshard.shard_module(model, mesh, {}, local_batch=0, fully_shard=0 if splits else None)
+        accelerator = tshard.prepare(Accelerator(cpu=True), model)
+        accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        accelerator.register_for_checkpointing(average := EMAModel(model.parameters()))
+        return accelerator, model, average
+
+    with jobs.as_under_torchrun(mesh):
+        (accelerator, model, _), seen = prepared(splits), []
+        expected = jobs.weights(model)
+        with accelerator.split_between_processes([*range(5)]) as own:
+            assert own == [[0, 1, 2], [3, 4]][mesh.get_local_rank("dp")]
+        accelerator.register_save_state_pre_hook(lambda models, *_: seen.extend(models))
+        if splits or accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+            assert seen == [model]
+        accelerator.wait_for_everyone()
+        accelerator, model, average = prepared(True)
+        accelerator.register_load_state_pre_hook(lambda models, _: seen.extend(models))
+        torch._foreach_zero_([*average.shadow_params, *(p.detach() for p in model.parameters())])
+        accelerator.load_state(tmp_path)
+    assert seen[-1] is model
+    assert_close(jobs.weights(model), expected)
+    assert_close([*map(whole, average.shadow_params)], [*expected.values()])
+
+
 @pytest.mark.parametrize("job", [jobs.with_accelerate, jobs.with_fabric, jobs.with_lightning])
 @pytest.mark.parametrize("shape", [(2, 2), slow((2, 1)), slow((1, 2))])
 def test_loops(job, shape, tmp_path):

@@ -133,6 +133,21 @@ def with_sft(mesh, folder):
     return results | {"tokens": torch.tensor(float(trainer.state.log_history[-2]["num_tokens"]))}
 
 
+def with_rewards(mesh, folder, name):
+    """GRPO or RLOO. The mesh's first axis alone decides what is sampled."""
+    import datasets
+    import trl
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    more = {"num_generations": 2, "max_completion_length": 4, "beta": 0.0, "max_steps": 2}
+    settings = arguments(getattr(trl, f"{name}Config"), mesh, folder, **more, save_steps=9)
+    prompts = datasets.Dataset.from_dict({"prompt": [" ".join(map(str, s)) for s in samples()]})
+    model, kind = sharded(build(), mesh), getattr(trl, f"{name}Trainer")
+    return finish(kind(model, reward, settings, prompts, processing_class=tokenizer()), mesh)
+
+
 def with_dpo(mesh, folder):
     import datasets
     import trl

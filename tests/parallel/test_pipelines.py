@@ -117,3 +117,25 @@ def test_stages_that_use_one_name_for_two_weights_are_refused(mesh, tmp_path):
     model = tshard.shard_module(nn.Linear(4, 4), mesh["inner"], {"weight": Shard(0)})
     with pytest.raises(tshard.CheckpointError, match="names that they have in the whole model"):
         tshard.save_checkpoint(tmp_path, model)
+
+
+@pytest.mark.distributed((2, 2), names=("pp", "inner"), timeout=40)
+@pytest.mark.parametrize("kind", ["tensor", "fully sharded"])
+def test_gradients_are_clipped_by_the_norm_of_all_stages(mesh, kind):
+    """The manual's recipe."""
+    model, plain, x = stage_on(mesh, kind), Layers().to(mesh.device_type), data(mesh, 16, 6)
+    nn.functional.mse_loss(plain(x), x.cos()).backward()
+    nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+    optimizer_of(plain).step()
+
+    def clip(*_):
+        gradients = [parameter.grad for parameter in model.parameters()]
+        squared = nn.utils.get_total_norm(gradients).full_tensor() ** 2
+        dist.all_reduce(squared, group=mesh.get_group("pp"))
+        nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, squared.sqrt())
+
+    optimizer = optimizer_of(model)
+    optimizer.register_step_pre_hook(clip)
+    train(mesh, model, optimizer, kind, range(1))
+    for name, parameter in model.named_parameters():
+        assert_same(parameter.detach(), plain.state_dict()[name], name)

@@ -56,7 +56,7 @@ def full_state_dict(source: nn.Module | Optimizer, *, rank: int | None = None) -
         raise ValueError(f"full_state_dict: rank must be in range({job.size()}), not {rank!r}")
     if isinstance(source, Optimizer):
         return whole_state(source.state_dict(), rank)
-    state = source.state_dict(keep_vars=True)
+    state = unwrapped(source).state_dict(keep_vars=True)
     whole = whole_state(state, rank)
     _refill(state, whole)  # Unlike a new dict, this one carries the modules' versions.
     _refill(versions := state_dicts.module_versions(state), versions)
@@ -119,7 +119,7 @@ def save_safetensors(folder: StrPath, model: nn.Module, *, max_file_bytes: int =
         ```
     """
     path, doing = job.local_path(folder), f"write {folder}"
-    state = by_plain_name(model.state_dict(keep_vars=True))
+    state = by_plain_name(unwrapped(model).state_dict(keep_vars=True))
 
     def sizes() -> dict[str, int]:
         if unset := meta_names(model):

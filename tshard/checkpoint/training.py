@@ -30,7 +30,7 @@ from tshard.checkpoint.job import CheckpointError, StrPath
 from tshard.checkpoint.materialize import materialize, meta_names
 from tshard.core.tensor import ShardedTensor
 from tshard.parallel.state import schedulers_in
-from tshard.parallel.wrappers import by_plain_name, plain_name
+from tshard.parallel.wrappers import by_plain_name, plain_name, unwrapped
 from tshard.propagation.call import leaves
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def save_checkpoint(
     """
     from tshard.checkpoint.storage import Writer
 
-    path, doing = job.local_path(folder), f"save {folder}"
+    path, doing, model = job.local_path(folder), f"save {folder}", unwrapped(model)
     job.gathered(None)  # A rank that is alone here must find out before it sends anything.
     for scheduler in schedulers_in(model):  # Forward may have changed them since the last backward.
         scheduler.broadcast_buffers()
@@ -213,7 +213,7 @@ def load_checkpoint(
     """
     from tshard.checkpoint import storage
 
-    path, doing = job.local_path(folder), f"load {folder}"
+    path, doing, model = job.local_path(folder), f"load {folder}", unwrapped(model)
     job.on_every_rank(doing, finish_last_save)
     index = job.on_every_rank(doing, lambda: read_index(path, weights_only))
     job.on_every_rank(doing, lambda: verify_own_share(path, index))

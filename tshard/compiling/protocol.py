@@ -22,7 +22,8 @@ from tshard.compiling.joining import mesh_named, name_of, prepared
 from tshard.compiling.value import Traced, traced
 from tshard.core import mirrors, redistribution, scalars
 from tshard.core.interop import data_ptr
-from tshard.core.tensor import CANNOT_BE_EXPORTED, ShardedTensor, shard_of, spec_of, value_of, wrap
+from tshard.core.interop.export import refuse_export
+from tshard.core.tensor import ShardedTensor, shard_of, spec_of, value_of, wrap
 from tshard.core.value import Value
 from tshard.propagation import registry
 from tshard.propagation.placements import Layout, Partial, Placement, Replicate, Shard
@@ -68,7 +69,7 @@ def _signature(spec: Spec, is_mirror: bool = False, is_offset: bool = False) -> 
 def flatten(tensor: ShardedTensor) -> tuple[list[str], Signature]:
     """Guards call this for every input of every call, so it must be quick."""
     if torch.compiler.is_exporting():
-        raise NotImplementedError(f"torch.export {CANNOT_BE_EXPORTED}")
+        refuse_export()
     value = tensor._value
     if value.is_traced:
         return _INNER, _traced_signature(tensor)

@@ -42,6 +42,15 @@ def take_over(tensor: Tensor, source: Tensor) -> None:
         tensor.grad = gradient.to(tensor.device, tensor.grad_dtype)
 
 
+class _ParametersMade:
+    """`to_empty` and some libraries put new parameters on a module without running any hook."""
+
+    count = 0
+
+
+parameters_made = _ParametersMade()
+
+
 def install() -> None:
     objects.intercept_data(ShardedTensor, take_over)
 
@@ -52,4 +61,5 @@ def mark_parameter(tensor: ShardedTensor, flag: bool) -> None:
     if value.spec.is_parameter != flag and not value.is_traced:
         tensor._value = value.view(value.spec.replace(is_parameter=flag), value.local, value.offset)
     tensor._is_marked_parameter = flag
+    parameters_made.count += not value.is_traced
     leaf_hooks.watch_leaf(tensor)

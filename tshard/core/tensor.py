@@ -17,11 +17,6 @@ from tshard.core.value import Value
 from tshard.propagation.placements import Layout
 from tshard.propagation.spec import Spec
 
-CANNOT_BE_EXPORTED = (
-    "cannot take a sharded model, since its program would hold only one rank's shards and "
-    "collectives. Load tshard.full_state_dict(model) into a plain model, and give it that one"
-)
-
 
 class ParamSettings(NamedTuple):
     """What `shard_module` decided for one parameter. Its `ModelState` holds the original."""

@@ -49,15 +49,22 @@ def data_mesh(model: nn.Module, call: str) -> Mesh:
 
 
 def seed_alike(mesh: Mesh) -> None:
-    """Give ranks that share a batch the first one's generators. Libraries seed each by its rank."""
+    """Give ranks that share a batch the same generators, if a library has seeded each by its rank.
+
+    The ranks of the n-th batch take those of rank n, as they would without tensor parallel.
+    """
     if mesh.count(mesh.inner_axes) == 1:
         return
     generators = torch.default_generator, mesh.generator
-    states = [generator.get_state().tolist() for generator in generators]
+    states = [generator.get_state().numpy().tobytes() for generator in generators]
     own = states, random.getstate(), np.random.get_state()
-    states, of_python, of_numpy = gather_objects(own, mesh, "seeding", mesh.inner_axes)[0]
+    batch = mesh.position(mesh.local_axes)
+    everyones = gather_objects((batch, own), mesh, "seeding")
+    if len({(its_batch, *its[0]) for its_batch, its in everyones}) == mesh.count(mesh.local_axes):
+        return
+    states, of_python, of_numpy = everyones[batch][1]
     for generator, state in zip(generators, states, strict=True):
-        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     random.setstate(of_python)
     np.random.set_state(of_numpy)
 

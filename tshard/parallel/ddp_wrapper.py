@@ -16,6 +16,7 @@ from tshard.parallel.fsdp.options import Unit
 from tshard.parallel.sharding import Request, shard
 from tshard.parallel.spanning import spanning_mesh
 from tshard.parallel.state import schedulers_in
+from tshard.parallel.wrappers import DataParallelWrapper
 
 # These tune torch's own reducer, and change no result. tshard's buckets are the model's blocks, and
 # unused parameters are always found.
@@ -31,7 +32,7 @@ _REFUSED = {
 }
 
 
-class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(nn.parallel.DistributedDataParallel, DataParallelWrapper):
     """Torch's wrapper of this name, on `shard_module(module, mesh, local_batch=...)`.
 
     It has `module`, `no_sync()` and `require_backward_grad_sync`. It is a subclass of torch's, so

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tshard._torch import objects
 from tshard.core.tensor import ShardedTensor
 from tshard.parallel import state
-from tshard.parallel.ddp_wrapper import DistributedDataParallel
+from tshard.parallel.wrappers import DataParallelWrapper
 
 
 def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
@@ -24,7 +24,7 @@ def _refuse(wrapper: str, parameters: Iterable[Tensor]) -> None:
 
 def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
-    is_torchs = isinstance(module, wrappers) and not isinstance(module, DistributedDataParallel)
+    is_torchs = isinstance(module, wrappers) and not isinstance(module, DataParallelWrapper)
     if is_torchs and submodule is not None:
         _refuse(type(module).__name__, submodule.parameters())
     state.note_submodule(module, name, submodule)

@@ -23,7 +23,9 @@ from tshard._torch import autograd, dynamo
 from tshard._torch.state_dicts import parameter_table
 from tshard.comm.communicators import prepare_communicators
 from tshard.comm.mesh import Axes, Lane, Mesh, mesh_like
-from tshard.core.tensor import CANNOT_BE_EXPORTED, ParamSettings, ShardedTensor, spec_of
+from tshard.core.interop.export import refuse_export
+from tshard.core.shard_in_place import parameters_made
+from tshard.core.tensor import ParamSettings, ShardedTensor, spec_of
 from tshard.parallel import load_hooks, place_params
 from tshard.parallel.fsdp import casting
 from tshard.parallel.fsdp import hooks as fsdp_hooks
@@ -70,6 +72,7 @@ class ModelState:
         self.current_scheduler: FSDPScheduler | None = None
         self._mesh: Mesh | None = mesh
         self._is_stale = True  # The model's parameters or submodules have changed.
+        self._parameters_seen, self._is_removed = 0, False
         self._modules = list(model.modules())
         self._scheduled: dict[nn.Module, ModelHooks] = {}  # The scheduler's hooks on each group.
         self._records: dict[tuple[nn.Module, str], _ParamRecord] = {}
@@ -99,7 +102,7 @@ class ModelState:
         for _, _, parameter in self._parameters():
             if isinstance(parameter, ShardedTensor):
                 parameter._settings, parameter._collector = ParamSettings(), None
-        self.current_scheduler, self._is_stale = None, False
+        self.current_scheduler, self._is_removed = None, True
         del vars(self.model)[_ATTRIBUTE]
 
     def __getstate__(self) -> dict[str, object]:
@@ -136,7 +139,8 @@ class ModelState:
 
     def refresh(self) -> None:
         """Bring all up to date with the model's structure, unless a pass is running."""
-        if not self._is_stale or autograd.backward_pass_id() >= 0:
+        is_stale = self._is_stale or self._parameters_seen != parameters_made.count
+        if not is_stale or self._is_removed or autograd.backward_pass_id() >= 0:
             return
         scheduler, mesh = self.current_scheduler, self.mesh
         if scheduler is not None and scheduler.phase in (Phase.FORWARD, Phase.RECOMPUTE):
@@ -151,7 +155,7 @@ class ModelState:
                 self._schedule(mesh)
         self._modules = list(self.model.modules())
         self._claim_modules()
-        self._is_stale = False
+        self._is_stale, self._parameters_seen = False, parameters_made.count
 
     def _default_settings(self) -> dict[Tensor, ParamSettings]:
         """What each parameter's unit asks for."""
@@ -238,9 +242,8 @@ class ModelState:
 
 
 def _before_forward(state: ModelState, model: nn.Module, args: object, kwargs: object) -> None:
+    refuse_export()
     if not torch.compiler.is_compiling():
-        if torch.jit.is_tracing():
-            raise NotImplementedError(f"torch.jit.trace {CANNOT_BE_EXPORTED}")
         state.refresh()
 
 

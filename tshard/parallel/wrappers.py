@@ -12,6 +12,12 @@ from tshard._torch import state_dicts
 _T = TypeVar("_T")
 
 
+class DataParallelWrapper:
+    """Marks tshard's `DistributedDataParallel`."""
+
+    module: nn.Module
+
+
 def plain_name(name: str) -> str:
     """The name without the parts that `torch.compile` and `checkpoint_wrapper` add."""
     added = state_dicts.wrapper_attributes()
@@ -27,8 +33,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     for name, child in module.named_children():
         if name in state_dicts.wrapper_attributes():
             return unwrapped(child)
-    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-    return unwrapped(module.get_submodule("module")) if is_ddp else module
+    return unwrapped(module.module) if isinstance(module, DataParallelWrapper) else module
 
 
 def outermost_wrappers(model: nn.Module) -> dict[nn.Module, nn.Module]:

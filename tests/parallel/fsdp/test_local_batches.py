@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tshard
-from tests.models import llama, smollm, whole
+from tests.models import llama, mixtral, smollm, whole
 from tests.parallel.fsdp.own_batches import Layer, compare, samples, square_loss, stack, text_loss
 from tshard import RanksDisagree, Shard
 
@@ -282,3 +282,29 @@ def test_plain_batches_that_differ_without_local_batch(mesh, compiles):
     with pytest.raises(Exception, match="local_batch='tp'"):
         call("tp", fully_shard="dp")
     call("dp", fully_shard="dp", local_batch="dp")
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("plan", [{}, {"*.gate_up_proj": Shard(0), "*.down_proj": Shard(0)}])
+def test_lora_on_experts(mesh, plan):
+    import peft
+
+    targets = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **targets)
+    model = peft.get_peft_model(mixtral(experts_implementation="eager"), config)
+    compare(mesh, model, text_loss, plan, fully_shard=0)
+
+
+@pytest.mark.distributed(2)
+def test_layer_drop_keeps_the_ranks_in_step(mesh):
+    import transformers as hf
+
+    front = {"conv_dim": [4], "conv_stride": [5], "conv_kernel": [10], "mask_time_prob": 0.0}
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = hf.Wav2Vec2Config(**front, **sizes, num_hidden_layers=4, layerdrop=0.5)
+    model = hf.Wav2Vec2Model(config).to(mesh.device_type).train()
+    tshard.shard_module(model, mesh, local_batch=0, fully_shard=0)
+    torch.manual_seed(mesh.get_rank())
+    for _ in range(3):
+        model(torch.randn(1, 100, device=mesh.device_type)).last_hidden_state.sum().backward()
+    assert whole(model.feature_projection.projection.weight.grad).isfinite().all()

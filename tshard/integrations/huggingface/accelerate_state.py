@@ -112,7 +112,7 @@ class _WholeObject:
 
     def state_dict(self) -> object:
         def whole(tensor: ShardedTensor) -> Tensor:
-            gathered = tensor.detach().full_tensor()
+            gathered = tensor.full_tensor().detach()
             # The first rank of each host may write the file.
             return gathered.cpu() if PartialState().is_local_main_process else gathered.new_empty(0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -93,10 +94,9 @@ class _Sharded(Accelerator):  # type: ignore[misc]
     def prepare_optimizer(
         self, optimizer: Optimizer, device_placement: bool | None = None
     ) -> object:
-        moves_state = (
-            False if accelerate_state.has_shards(optimizer) else device_placement
-        )  # It may be offloaded.
-        return super().prepare_optimizer(optimizer, moves_state)
+        if accelerate_state.has_shards(optimizer):  # Its state may be offloaded.
+            device_placement = False
+        return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_scheduler(self, scheduler: object) -> object:
         prepared = super().prepare_scheduler(scheduler)
@@ -177,7 +177,8 @@ class _Sharded(Accelerator):  # type: ignore[misc]
         if accelerate_state.is_saving_shards.get():  # Only hooks will see it.
             return accelerate_state.StoredApart(state)
         if is_replicated(state):  # One rank alone may ask for it.
-            return by_plain_name(as_plain(state)) if unwrap else as_plain(state)
+            # accelerate removes tied weights only from an OrderedDict.
+            return OrderedDict(by_plain_name(as_plain(state)) if unwrap else as_plain(state))
         return full_state_dict(model)
 
     def save_model(

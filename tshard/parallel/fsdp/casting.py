@@ -40,6 +40,9 @@ _ONE_DTYPE = frozenset(
 class CastingWeight(Tensor):
     """A gathered weight that brings the other operands of a product to its own dtype."""
 
+    # Older releases of torch run a compiled graph on a subclass only if it counts as a parameter.
+    _is_param = True
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
@@ -58,6 +61,8 @@ class CastingWeight(Tensor):
 
 class CastingShards(CastingWeight, ShardedTensor):  # type: ignore[misc]
     """The same for a weight that tensor parallel keeps sharded."""
+
+    _is_param = False
 
 
 _CASTING: dict[type, type] = {Tensor: CastingWeight, ShardedTensor: CastingShards}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, value_of, wrap
@@ -102,3 +102,11 @@ class HostCopier:
 
 
 copier_of = cache(HostCopier)  # One for each device.
+
+
+def is_offloaded_by_library(module: nn.Module) -> bool:
+    """Whether accelerate or diffusers brings its parameters in, after the scheduler's hook."""
+    own = vars(module)
+    if "_hf_hook" in own:
+        return bool(getattr(own["_hf_hook"], "offload", False))
+    return "_diffusers_hook" in own and bool(own["_diffusers_hook"].get_hook("group_offloading"))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tshard._torch import autograd, dynamo, objects
 from tshard._torch.subclass import pytree
+from tshard.core.interop.export import refuse_export
 from tshard.parallel.fsdp import outputs
 from tshard.parallel.fsdp.options import Options
 from tshard.parallel.fsdp.scheduler import FSDPScheduler
@@ -56,8 +57,10 @@ def run_as_forward(
 def _guarded(
     owner: Owner, call: Callable[..., object], /, *args: object, **kwargs: object
 ) -> object:
-    if owner.is_optional and torch.compiler.is_compiling():
-        return call(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        refuse_export()
+        if owner.is_optional:
+            return call(*args, **kwargs)
     depth = _depth(owner)
     try:
         return call(*args, **kwargs)

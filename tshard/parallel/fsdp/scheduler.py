@@ -123,7 +123,9 @@ class FSDPScheduler:
     def _held_by(self, group: ParamGroup) -> dict[ShardedTensor, list[Slot]]:
         """The group's parameters that its module cannot use as they are."""
         held, options = {}, self.options
-        for slots in group.slots:
+        for slots in () if cpu_offload.is_offloaded_by_library(group.module) else group.slots:
+            if cpu_offload.is_offloaded_by_library(slots[0].module):
+                continue  # It is then gathered where it is used.
             parameter = slots[0].table.get(slots[0].name)
             if type(parameter) is ShardedTensor and adopt(parameter, self.mesh):
                 own, gathered = parameter._value.spec, gathered_spec(parameter, options)

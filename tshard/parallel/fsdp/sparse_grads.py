@@ -39,11 +39,9 @@ class SparseGradients:
         """Returns the other gradients, with None in the places of those that it has taken."""
         others = list(gradients)
         for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            if (
-                gradient is not None
-                and parameter in self.terms
-                and autograd.will_accumulate(parameter)
-            ):
+            if gradient is None or parameter not in self.terms:
+                continue
+            if autograd.will_accumulate(parameter):  # Else `autograd.grad` returns a dense one.
                 rows = gradient if gradient.is_sparse else gradient.to_sparse(1)
                 self.terms[parameter].append(rows.to(parameter.dtype))
                 others[index] = None
