@@ -50,11 +50,26 @@ def prepare_trainer(trainer: Trainer) -> None:
     sampling = getattr(trainer.args, "train_sampling_strategy", None)
     if mesh.count(mesh.inner_axes) > 1 and sampling == "batch_rebalance":
         raise ValueError(f"tshard.prepare: {sampling} would split batches over all of the {mesh}")
+    if hasattr(trainer.args, "generation_batch_size"):
+        _count_rollouts_by_batches(trainer.args, mesh)
     extend(trainer, _Sharded)
     reference = getattr(trainer, "ref_model", None)
     if reference is not None and not is_sharded(reference):
         _shard_like(reference, trainer.model, mesh)
     patches.apply(patches.Trigger.PREPARE)
+
+
+def _count_rollouts_by_batches(arguments: Any, mesh: Mesh) -> None:
+    """TRL has sized a rollout for all ranks. Its sampler would then skip some of the prompts."""
+    own = arguments.per_device_train_batch_size * arguments.steps_per_generation
+    size = own * mesh.count(mesh.local_axes)
+    if size % arguments.num_generations:
+        raise ValueError(
+            f"tshard.prepare: ranks that share a batch generate together, so a rollout has {size} "
+            f"completions, which num_generations={arguments.num_generations} does not divide. "
+            "Raise per_device_train_batch_size"
+        )
+    arguments.generation_batch_size = size
 
 
 def _shard_like(twin: nn.Module, model: nn.Module, mesh: Mesh) -> None:
