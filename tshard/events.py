@@ -49,6 +49,8 @@ observers: list[Callable[[Transmission], None]] = []
 fallback_observers: list[Callable[[str, Call], None]] = []
 # Each is told the mesh axes along which all ranks compute the same product.
 repeat_observers: list[Callable[[Call, tuple[int, ...]], None]] = []
+# Each is told which way a block that may run on plain shards runs, and why if on the engine.
+block_observers: list[Callable[[torch.nn.Module, str], None]] = []
 
 
 @contextmanager

@@ -35,6 +35,8 @@ def shard_module(
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     offload: bool = False,
+    sequence_parallel: bool = False,
+    plain_blocks: Blocks | bool = True,
 ) -> _M:
     """Shard a model's parameters in place, and return the model.
 
@@ -64,6 +66,11 @@ def shard_module(
             they meet a weight in a product or a norm.
         reduce_dtype: The dtype in which gradients are summed. By default `param_dtype`.
         offload: Keep the shards, their gradients and so the optimizer's state on the host.
+        sequence_parallel: Under tensor parallel, split the residual stream and the norms by
+            position. Blocks take `[batch, position, feature]` first, as transformers' do.
+        plain_blocks: Patterns or classes of your own blocks whose code is right on a rank's own
+            heads and features, and so may run on plain shards. transformers' layers do so by
+            default. With `False`, none do.
 
     Raises:
         ValueError: A pattern matches nothing, or its placements do not fit.
@@ -87,6 +94,7 @@ def shard_module(
     unit = Unit(param_dtype, reduce_dtype, reshard_after_forward, offload)
     pinned = inputs or {}, outputs or {}
     request = Request(unit, local_axes, split_axes, plan, *pinned, blocks, src_data_rank)
+    request.sequence_parallel, request.plain_blocks = sequence_parallel, plain_blocks
     if isinstance(plan, Plan):
         applying.check_fit(plan, model, live)
         request.inputs = {**plan.submodule_inputs, **request.inputs}

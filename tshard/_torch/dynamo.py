@@ -130,6 +130,13 @@ def functional_collective(name: str, *args: object) -> Tensor:
     return result
 
 
+def start_collective(name: str, *args: object) -> Callable[[], Tensor]:
+    """For code that Dynamo traces. The result waits, so other ops can lie between the two."""
+    library = torch.ops._c10d_functional
+    started = getattr(library, name).default(*args)
+    return lambda: library.wait_tensor.default(started)
+
+
 def keep_collectives_in_forward() -> None:
     """Call during backward, since torch retags all nodes when forward ends.
 
@@ -177,6 +184,27 @@ def skip_own_frame(function: Callable[..., object]) -> None:
     frames = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def current_compiler() -> object:
+    """What compiles the frames that are called now, if anything. Its caller must be skipped."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback()
+
+
+def call_under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Activation checkpoints turn the compiler off. This turns it on again for one call."""
+    frames = torch._C._dynamo.eval_frame
+    earlier = frames.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        frames.set_eval_frame(earlier)
+
+
+def break_graph_at(function: Callable[..., object]) -> None:
+    """As `torch.compiler.disable(recursive=False)`: its callees are compiled, each by itself."""
+    keep_from_dynamo(function)
+    skip_own_frame(function)
 
 
 def keep_from_dynamo(function: Callable[..., object]) -> None:
@@ -262,3 +290,7 @@ def allow_meshes_in_graphs() -> None:
 def mark_static_address(tensor: Tensor) -> None:
     """Tell the compiler that CUDA graphs may write to this input where it lies."""
     torch._dynamo.mark_static_address(tensor)
+
+
+skip_own_frame(current_compiler)
+skip_own_frame(call_under)

@@ -151,3 +151,7 @@ def cast_inputs(tree: object, dtype: torch.dtype) -> object:
     from torch.distributed.utils import _apply_to_tensors
 
     return _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None

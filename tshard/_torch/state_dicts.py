@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
 
 from tshard._torch import compat
 
@@ -34,6 +35,30 @@ def reset_parameters(module: torch.nn.Module) -> None:
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of a module's hooks before and after forward."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def all_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks]
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks that run for every module."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def only_tracks_modules(hook: object) -> bool:
+    """Whether it is one by which tools such as `FlopCounterMode` tell which module is running."""
+    return isinstance(getattr(hook, "__self__", None), ModuleTracker)
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def hook_table_names() -> tuple[str, str]:
+    """The attributes that hold `forward_hooks`."""
+    return "_forward_pre_hooks", "_forward_hooks"
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

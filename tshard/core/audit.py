@@ -44,6 +44,11 @@ class Audit:
                 self.summaries[slot] + summary if slot in self.summaries else summary
             )
 
+    def note_inputs(self, block: object, arguments: object) -> None:
+        """A block on plain shards hides its ops, so all that goes into it counts."""
+        plain = [tensor for tensor in leaves(arguments, Tensor) if is_comparable(tensor)]
+        self.note(f"the plain inputs of {type(block).__name__}", plain)
+
     def note_op(self, op: Op, args: Sequence[object], kwargs: Mapping[str, object] | None) -> None:
         """Only an op that autograd records can train replicas apart. Logging may well differ."""
         if autograd.backward_pass_id() >= 0:

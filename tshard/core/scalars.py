@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tshard._torch import autograd, objects
+from tshard.comm.agreement import CHECKS_EVERY_OP
 from tshard.comm.meetings import meet, meet_at_line
 from tshard.comm.mesh import Axes, mesh_in
 from tshard.core import captures
@@ -67,7 +68,7 @@ def before_full_tensor(value: Value) -> None:
     """Outside forward and backward a gather is for logging or saving, which one rank may skip."""
     axes = _axes_to_gather(value)
     is_in_step = autograd.backward_pass_id() >= 0 or captures.state.current is not None
-    if axes and not is_in_step and not objects.is_inside_module():
+    if axes and not (is_in_step or CHECKS_EVERY_OP or objects.is_inside_module()):
         meet(mesh_in(value.shown()[0]), axes, "full_tensor()", "full_tensor()")
 
 

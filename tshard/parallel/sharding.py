@@ -24,6 +24,7 @@ from tshard.parallel.huggingface import static_cache, tp_plan
 from tshard.parallel.input_check import InputCheck
 from tshard.parallel.state import ModelState, owner_of, states_in
 from tshard.parallel.tensor import pins
+from tshard.parallel.tensor.layers import TensorLayers
 from tshard.parallel.wrappers import unwrapped
 from tshard.propagation.placements import REPLICATE, Layout, describe
 
@@ -43,6 +44,8 @@ class Request:
     blocks: Blocks | None = None
     source: int | None = 0
     syncs_buffers: bool = True
+    sequence_parallel: bool = False
+    plain_blocks: Blocks | bool = True
     split_dim: Callable[[Tensor], int | None] = lambda parameter: None  # A wish, for each one.
     pin_ends: Callable[[ModelHooks], None] | None = None  # A `Plan` pins the model's own ends.
 
@@ -96,6 +99,10 @@ def shard(model: nn.Module, mesh: Mesh, request: Request) -> ModelState:
         syncs_buffers=request.syncs_buffers,
     )
 
+    layers = TensorLayers(model, mesh, layouts, gathered_axes, request.plain_blocks)
+    if request.sequence_parallel:
+        layers.require_split()
+
     # All that can be refused has been, so the model may now change.
     earlier_pins = _remove_earlier_states(model, mesh)
     place_params.place_parameters(model, mesh, layouts, request.source)
@@ -108,6 +115,8 @@ def shard(model: nn.Module, mesh: Mesh, request: Request) -> ModelState:
     pins.add_pins(state.pins, mesh, *pinned)
     static_cache.shard_static_caches(state.hooks, model)
     moe.route_experts(state.hooks, model)
+    if not has_styles:
+        layers.attach(state.hooks, state.pins, request.sequence_parallel)
     state.attach()
     if mesh.inner_axes:
         InputCheck(state)

@@ -36,6 +36,7 @@ from tshard.parallel.fsdp.passes import Phase
 from tshard.parallel.fsdp.scheduler import FSDPScheduler
 from tshard.parallel.hooks import ModelHooks
 from tshard.parallel.huggingface import in_step, lora
+from tshard.parallel.tensor import plain_blocks
 from tshard.propagation.placements import Layout
 
 _ATTRIBUTE = "_tshard_state"
@@ -285,6 +286,8 @@ def note_submodule(module: nn.Module, name: str, submodule: nn.Module | None) ->
     wrapped = vars(submodule).get(_ATTRIBUTE) if submodule is not None else None
     if name == "_orig_mod" and wrapped is not None and wrapped.on_compile is not None:
         wrapped.on_compile(module)
+    if name == "_orig_mod" and submodule is not None:
+        plain_blocks.note_compiled(submodule)
     own = parameter_table(submodule).values() if submodule is not None else ()
     if any(isinstance(parameter, ShardedTensor) for parameter in own):
         patches.apply(patches.Trigger.MODEL)  # It may be wrapped by a library imported since.

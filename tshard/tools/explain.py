@@ -83,6 +83,10 @@ def explain() -> Iterator[Report]:
         )
         report.repeats.append(_located(entry))
 
+    def on_block(block: object, way: str) -> None:
+        report.blocks[f"{type(block).__name__} {way}"] += 1
+
+    events.block_observers.append(on_block)
     events.repeat_observers.append(on_repeat)
     events.observers.append(on_traffic)
     events.fallback_observers.append(on_fallback)
@@ -90,6 +94,7 @@ def explain() -> Iterator[Report]:
         with origins.tracing(), graph_traffic.watching(on_traffic):
             yield report
     finally:
+        events.block_observers.remove(on_block)
         events.repeat_observers.remove(on_repeat)
         events.observers.remove(on_traffic)
         events.fallback_observers.remove(on_fallback)

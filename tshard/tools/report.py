@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -123,12 +124,14 @@ class Report:
         fallbacks: An entry for each op that had no rule, and so was decomposed or gathered.
         peak_bytes: The most bytes of tensors that the rank held. Only a dry run sets it.
         repeats: An entry for each op that several ranks computed alike.
+        blocks: For the blocks that may run on plain shards: how many calls went each way, and why.
     """
 
     collectives: list[Record] = field(default_factory=list)
     fallbacks: list[Record] = field(default_factory=list)
     peak_bytes: int | None = None  # Of tensors, in a dry run.
     repeats: list[Record] = field(default_factory=list)
+    blocks: Counter[str] = field(default_factory=Counter)
 
     @property
     def nbytes(self) -> int:
@@ -146,7 +149,7 @@ class Report:
 
     def __repr__(self) -> str:
         groups = self._groups()
-        lines = [self._summary()]
+        lines = [self._summary(), *self._ways()]
         if groups:
             lines += ["", f"{'predicted':>9}  {'calls':>5}  {'sent':>10}  cause"]
         for group in groups:
@@ -167,6 +170,9 @@ class Report:
             f"in a predicted {show_seconds(self.cost)}; "
             f"{show_count(len(self.fallbacks), 'fallback')}.{repeats}{memory}"
         )
+
+    def _ways(self) -> list[str]:
+        return [f"{show_count(calls, 'call')} of {way}." for way, calls in self.blocks.items()]
 
     def _groups(self) -> list[_Group]:
         """The entries by cause, dearest first."""
@@ -192,7 +198,8 @@ class Report:
             for group in self._groups()
         ]
         table = pages.table(["Predicted", "Calls", "Sent", "Cause"], rows, figures=(0, 1, 2))
-        return pages.join([pages.tag("p", self._summary()), table if rows else ""])
+        paragraphs = [pages.tag("p", line) for line in (self._summary(), *self._ways())]
+        return pages.join([*paragraphs, table if rows else ""])
 
 
 def _html_details(group: _Group) -> list[pages.Html]:

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tshard._torch.state_dicts import forward_hooks
 from tshard.comm.mesh import Mesh
 from tshard.core.layouts import as_placements
 from tshard.core.tensor import ShardedTensor
 from tshard.parallel.hooks import ModelHooks
 from tshard.parallel.place_params import matches
+from tshard.propagation.call import leaves
 from tshard.propagation.factors import LayoutError
-from tshard.propagation.placements import Layout, describe
+from tshard.propagation.placements import REPLICATE, Layout, Placement, describe
 
 Pins = dict[int | str | None, Layout]  # None stands for the first tensor.
 
@@ -88,3 +90,48 @@ def _pin_outputs(mesh: Mesh, pins: Pins, module: nn.Module, args: object, output
         return _pin(mesh, pins, {0: output})[0]
     items = _pin(mesh, pins, dict(enumerate(output))).values()
     return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+
+
+def split_positions(
+    hooks: ModelHooks,
+    mesh: Mesh,
+    axis: int,
+    module: nn.Module,
+    before: Placement,
+    after: Placement | None = None,
+) -> None:
+    """Pins for sequence parallel. They fix only this axis, and only if it divides the length."""
+    place = mesh.inner(), mesh.inner_axes.index(axis)
+    hooks.before(module, partial(_before_split, *place, before))
+    if after is not None:
+        hooks.after(module, partial(_after_split, *place, after))
+
+
+def _along(mesh: Mesh, axis: int, placement: Placement, items: object) -> Pins:
+    tensor = next(leaves(items, Tensor), None)
+    if tensor is None or tensor.ndim != 3 or tensor.shape[1] % mesh.shape[axis]:
+        return {}
+    own = getattr(tensor, "placements", (REPLICATE,) * mesh.ndim)
+    layout = (*own[:axis], placement, *own[axis + 1 :])
+    return {None: layout} if len(own) == mesh.ndim else {}
+
+
+def _before_split(
+    mesh: Mesh, axis: int, placement: Placement, module: nn.Module, args: Any, kwargs: Any
+) -> object:
+    return _pin_inputs(mesh, _along(mesh, axis, placement, (args, kwargs)), module, args, kwargs)
+
+
+def _after_split(
+    mesh: Mesh, axis: int, placement: Placement, module: nn.Module, args: object, output: object
+) -> object:
+    return _pin_outputs(mesh, _along(mesh, axis, placement, output), module, args, output)
+
+
+def has_pins(module: nn.Module) -> bool:
+    return any(is_pin(hook) for table in forward_hooks(module) for hook in table.values())
+
+
+def is_pin(hook: object) -> bool:
+    """A pin changes only layouts, so a block on plain shards may pass over it."""
+    return getattr(hook, "func", None) in (_pin_inputs, _pin_outputs, _before_split, _after_split)
