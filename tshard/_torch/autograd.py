@@ -126,6 +126,11 @@ def current_pack_hook() -> object:
     return hooks and hooks[0]
 
 
+def is_in_checkpoint() -> bool:
+    """Whether a non-reentrant activation checkpoint is running, in forward or again in backward."""
+    return getattr(current_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
 def will_accumulate(leaf: Tensor) -> bool:
     """Whether the running backward pass adds to the leaf's `.grad`."""
     try:

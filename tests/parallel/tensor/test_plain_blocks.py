@@ -85,7 +85,7 @@ def test_training(mesh, sequence_parallel, is_slow, how):
         for layer in model.model.layers if is_compiled else ():
             layer.compile(backend=backend)
         steps_alike(mesh, model, plain, (8, 8) if is_compiled else (8, 8, 7), **ROUGHLY)
-        assert len(graphs) in ((1, 2) if is_compiled else (0,))  # The first input may differ.
+        assert any("attention" in graph.code for graph in graphs) == is_compiled
         ways = ways_in(lambda: model(tokens(mesh), use_cache=False))
     assert "plain shards" in ways and "engine" not in ways
     assert ("by position" in ways, "4 pieces" in ways) == (sequence_parallel, is_slow)

@@ -247,6 +247,8 @@ class PlainCall:
         block.put(self.shards)
         for region in block.regions:
             region.cut, region.is_plain = self.cut, True
+        is_recomputed = autograd.is_in_checkpoint() and self.cut.pieces > 1
+        block.regions[-1].leaves_graph = is_recomputed
         for cache in self._caches:
             update = partial(dynamic_cache.update_own_heads, cache, cache.update, self._mesh)
             self._hidden_hooks.append((vars(cache), "update", vars(cache).get("update")))

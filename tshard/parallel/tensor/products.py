@@ -141,6 +141,8 @@ class Columns(Function):
         is_twice = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         # The link serves collectives in order, so the one that is needed first goes first.
         regathers = ctx.needs_input and cut.by_position and not is_twice
+        if regathers and torch.compiler.is_compiling():
+            saved = _only_after(gradients[0], saved)
         whole_input = cut.group.all_gather(saved, 1) if regathers else None
         terms = _input_terms(of_whole, gradients, weights) if ctx.needs_input_grad[0] else None
         summed = None
@@ -161,6 +163,11 @@ class Columns(Function):
         ]
         of_input = summed() if summed else None if terms is None else to_whole(terms, cut)
         return of_input, None, of_row_weight, *of_weights
+
+
+def _only_after(gradient: Tensor, tensor: Tensor) -> Tensor:
+    """The same tensor. The compiler moves a collective that needs no gradient into forward."""
+    return torch.where(gradient.flatten()[0] > 0, tensor, tensor)
 
 
 def _input_terms(

@@ -44,6 +44,8 @@ class Region:
         self.together = [index for index, each in enumerate(columns) if each.in_features == width]
         self.cut: Cut | None = None  # Set while products.py is in use.
         self.is_plain = False
+        # An activation checkpoint stops short of a block's last product only outside a graph.
+        self.leaves_graph = False
         self.forget()
 
     def forget(self) -> None:
@@ -144,8 +146,13 @@ def _run_row(region: Region, index: int, module: nn.Linear, input: Tensor) -> Te
     if not region.is_plain:
         return _row_on_engine(region, index, module, input)
     table = parameter_table(module)
-    result, bias = region.row(index, input, table["weight"]), table["bias"]
+    run = _row_outside_graph if region.leaves_graph else Region.row
+    result, bias = run(region, index, input, table["weight"]), table["bias"]
     return result if bias is None else result + _autocast(bias)
+
+
+def _row_outside_graph(region: Region, index: int, split: Tensor, weight: Tensor) -> Tensor:
+    return region.row(index, split, weight)
 
 
 def _run_region(
@@ -276,5 +283,5 @@ def attach(region: Region, hooks: ModelHooks) -> None:
             hooks.set(layer, "forward", partial(run, region, index, layer))
 
 
-for _function in (_cut_on_engine, _column_on_engine, _row_on_engine):
+for _function in (_row_outside_graph, _cut_on_engine, _column_on_engine, _row_on_engine):
     dynamo.keep_from_dynamo(_function)
