@@ -51,8 +51,7 @@ def remove_hook(tensor: Tensor, hook: Callable[..., object]) -> None:
 data_aliases: dict[int, list[Tensor | None]] = {}
 
 
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def _note_alias(tensor: Tensor, alias: Tensor | None) -> None:

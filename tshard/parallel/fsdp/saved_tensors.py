@@ -5,7 +5,7 @@ Its memory is then freed after forward, and yet a view of it that the user keeps
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +20,9 @@ from tshard.core.value import Value
 from tshard.parallel.fsdp.casting import usual_type
 from tshard.propagation.spec import Shape, Spec
 
-
-class _Kept(NamedTuple):
-    tensor: Tensor
-    version: int  # Under hooks, autograd leaves this check to them.
+# A tensor and its version: under hooks, autograd leaves that check to them. There is one for each
+# saved tensor, and a named tuple takes longer to make.
+_Kept = tuple[Tensor, int]
 
 
 class _Place(NamedTuple):
@@ -44,43 +43,56 @@ def without_weights(
     outer = autograd.current_pack_hook()
     if outer is not None and not isinstance(outer, _Pack):
         return nullcontext()
-    own = {_memory_of(s): partial(gather_again, i) for i, s in enumerate(shards) if s.numel()}
-    pack = _Pack({**outer.weights, **own} if outer else own)
+    weights = dict(outer.weights) if outer else {}
+    for index, shard in enumerate(shards):
+        if shard.numel():
+            by_dtype = weights.setdefault(objects.storage_id(shard), {})
+            by_dtype[shard.dtype] = partial(gather_again, index)
+    pack = _Pack(weights)
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
-
-
-def _memory_of(shard: Tensor) -> object:
-    return objects.storage_id(shard), shard.dtype
 
 
 @dataclass
 class _Pack:
-    weights: Mapping[object, Callable[[], Tensor]]  # By its memory, how to get each one again.
+    # By the id of its storage and its dtype, how to get each one again.
+    weights: dict[int, dict[torch.dtype, Callable[[], Tensor]]]
 
     def __call__(self, tensor: Tensor) -> _Kept | _Place:
+        if type(tensor) is not Tensor:
+            return self._pack_subclass(tensor)
+        if tensor.layout is torch.strided and objects.storage_id(tensor) in self.weights:
+            return self._place(tensor, None) or _kept(tensor)
+        return _kept(tensor)
+
+    def _pack_subclass(self, tensor: Tensor) -> _Kept | _Place:
         with subclass.without_torch_function():
-            shard, spec = tensor, None
+            place = self._place(tensor, None) if usual_type(tensor) is Tensor else None
             if isinstance(tensor, ShardedTensor) and usual_type(tensor) is ShardedTensor:
                 value = tensor._value
-                if not (value.needs_refresh or value.offset):
-                    shard, spec = value.local, value.spec
-            is_dense = shard.layout is torch.strided and not shard.is_nested
-            if is_dense and usual_type(shard) is Tensor:
-                weight = self.weights.get(_memory_of(shard))
-                if weight is not None and not (shard.is_conj() or shard.is_neg()):
-                    offset = int(shard.storage_offset())
-                    return _Place(weight, shard.shape, shard.stride(), offset, spec)
-            # A node that held its own output would never be freed.
-            return _Kept(tensor.detach() if tensor.requires_grad else tensor, tensor._version)
+                if type(value.local) is Tensor and not (value.needs_refresh or value.offset):
+                    place = self._place(value.local, value.spec)
+            return place or _kept(tensor)
+
+    def _place(self, shard: Tensor, spec: Spec | None) -> _Place | None:
+        weight = self.weights.get(objects.storage_id(shard), {}).get(shard.dtype)
+        if weight is None or shard.is_nested or shard.is_conj() or shard.is_neg():
+            return None
+        return _Place(weight, shard.shape, shard.stride(), int(shard.storage_offset()), spec)
+
+
+def _kept(tensor: Tensor) -> _Kept:
+    """A node that held its own output would never be freed."""
+    return tensor.detach() if tensor.requires_grad else tensor, tensor._version
 
 
 def _unpack(saved: _Kept | _Place) -> Tensor:
     if isinstance(saved, _Place):
         shard = saved.weight().as_strided(saved.shape, saved.strides, saved.offset)
         return shard if saved.spec is None else wrap(Value(saved.spec, shard))
-    if saved.tensor._version != saved.version:
-        raise changed_in_place(f"a tensor of shape {list(saved.tensor.shape)}")
-    return saved.tensor
+    tensor, version = saved
+    if tensor._version != version:
+        raise changed_in_place(f"a tensor of shape {list(tensor.shape)}")
+    return tensor
 
 
 def changed_in_place(what: str) -> RuntimeError:

@@ -124,9 +124,10 @@ class FSDPScheduler:
         """The group's parameters that its module cannot use as they are."""
         held, options = {}, self.options
         for slots in () if cpu_offload.is_offloaded_by_library(group.module) else group.slots:
-            if cpu_offload.is_offloaded_by_library(slots[0].module):
+            table, name, module = slots[0]
+            if cpu_offload.is_offloaded_by_library(module):
                 continue  # It is then gathered where it is used.
-            parameter = slots[0].table.get(slots[0].name)
+            parameter = table.get(name)
             if type(parameter) is ShardedTensor and adopt(parameter, self.mesh):
                 own, gathered = parameter._value.spec, gathered_spec(parameter, options)
                 is_ready = gathered.placements == own.placements and gathered.dtype is own.dtype

@@ -69,11 +69,17 @@ class _Shards(Function):
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        specs = map(_gradient_spec, ctx.specs, ctx.are_terms)
-        pairs = zip(gradients, specs, strict=True)
-        return None, *(
-            None if gradient is None else join(gradient, spec) for gradient, spec in pairs
-        )
+        found: list[Tensor | None] = []
+        for gradient, own, is_term in zip(gradients, ctx.specs, ctx.are_terms, strict=True):
+            spec, is_weight = _gradient_spec(own, is_term), own.ndim < 3
+            if gradient is None:
+                found.append(None)
+            elif gradient.requires_grad or not is_weight:
+                found.append(join(gradient, spec))
+            else:  # A product's result is new. Any other gradient may be another tensor's too.
+                is_product = spec.shard_axes and spec.ndim == 2
+                found.append(_holding(gradient if is_product else gradient.clone(), spec))
+        return None, *found
 
 
 class _Whole(Function):

@@ -106,8 +106,8 @@ class PlainBlock:
         if self.promise is None:  # It is a copy.
             self.promise = Promise(self.module)
         specs = [weight._value.spec for weight in weights]
-        mesh, device = mesh_in(specs[0]), args[0].device.type
-        modes = torch.is_grad_enabled(), device != "meta" and torch.is_autocast_enabled(device)
+        mesh = mesh_in(specs[0])
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(mesh.device_type)
         kind = (self.promise.state(), modes, *specs, *kwargs, *_kinds_of((*args, *kwargs.values())))
         verdict = self._verdicts.get(kind)
         if verdict is None:
@@ -170,7 +170,7 @@ def _kinds_of(items: Sequence[Any]) -> list[object]:
             kinds.append(item)
         elif kind is Tensor or kind is ShardedTensor:
             shape = item.shape
-            kinds.append((item.dtype, item.requires_grad, *[size > 1 for size in shape]))
+            kinds.append(_tensor_kind(shape, item.dtype, item.requires_grad))
             spec = item._value.spec if kind is ShardedTensor else None
             if spec is not None and spec.shard_axes:
                 kinds += spec.placements, spec.is_even, _UNKNOWN
@@ -183,6 +183,11 @@ def _kinds_of(items: Sequence[Any]) -> list[object]:
         else:
             kinds.append(kind if dynamic_cache.is_dynamic(item) else _UNKNOWN)
     return kinds
+
+
+@lru_cache(maxsize=1024)
+def _tensor_kind(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> int:
+    return hash((dtype, requires_grad, *[size > 1 for size in shape]))
 
 
 def _by_position(spec: Spec) -> bool:
@@ -222,7 +227,7 @@ class PlainCall:
         self.cut, self._spec = _cut_and_spec(mesh, args[0].shape, args[0].dtype, by_position)
         self._caches: list[Any] = []
         self.args: tuple[Any, ...] = (stream, *map(self._as_plain, args[1:]))
-        self.kwargs = {name: self._as_plain(item) for name, item in kwargs.items()}
+        self.kwargs = dict(zip(kwargs, map(self._as_plain, kwargs.values()), strict=True))
         self._hidden_hooks: list[tuple[dict[str, Any], str, object]] = []
         if audit.state.current is not None and torch.is_grad_enabled():
             audit.state.current.note_inputs(block.module, (args, kwargs))
@@ -247,7 +252,7 @@ class PlainCall:
         block.put(self.shards)
         for region in block.regions:
             region.cut, region.is_plain = self.cut, True
-        is_recomputed = autograd.is_in_checkpoint() and self.cut.pieces > 1
+        is_recomputed = self.cut.pieces > 1 and autograd.is_in_checkpoint()
         block.regions[-1].leaves_graph = is_recomputed
         for cache in self._caches:
             update = partial(dynamic_cache.update_own_heads, cache, cache.update, self._mesh)
@@ -263,7 +268,7 @@ class PlainCall:
         block.put(self._weights)
         for region in block.regions:
             region.cut, region.is_plain = None, False
-            if region.source is not None:
+            if region.source is not None:  # After an exception.
                 region.forget()
         for own, name, earlier in reversed(self._hidden_hooks):
             if earlier is None:

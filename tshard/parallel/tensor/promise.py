@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from tshard._torch import state_dicts
 from tshard.parallel.tensor import pins
 from tshard.parallel.tensor.regions import COLUMN, ROW
 from tshard.parallel.wrappers import plain_name
+
+_forward_of = attrgetter("forward")
 
 
 def vouched_by_transformers(model: nn.Module, split_dims: Mapping[Tensor, int]) -> set[nn.Module]:
@@ -52,6 +55,7 @@ class Promise:
 
     def __init__(self, block: nn.Module) -> None:
         self.modules = [*block.modules()]
+        self._classes = [*dict.fromkeys(map(type, self.modules))]
         self._promised = self._code()
         self._seen: list[object] = []
         self._state: tuple[str | None, object] = None, None
@@ -65,7 +69,7 @@ class Promise:
 
     def state(self) -> tuple[str | None, object]:
         """Why it is broken, if it is, and the settings that may steer the block's code."""
-        now = [*chain(*self._views), *[type(module).forward for module in self.modules]]
+        now = [*chain(*self._views), *map(type, self.modules), *map(_forward_of, self._classes)]
         try:
             is_same = now == self._seen
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.

@@ -155,18 +155,17 @@ def _row_outside_graph(region: Region, index: int, split: Tensor, weight: Tensor
     return region.row(index, split, weight)
 
 
-def _run_region(
-    region: Region, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    forward, cut = own or partial(_usual, region.module), region.cut
+def _run_region(region: Region, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    cut = region.cut
     if region.is_plain:
         if cut is not None and cut.by_position:  # Its code must see the whole length.
-            place = 0 if args else next(iter(kwargs))
-            region.enter(args[0] if args else kwargs[str(place)], _itself)
+            name = "" if args else next(iter(kwargs))
+            region.enter(args[0] if args else kwargs[name], _itself)
             args = (region.split, *args[1:]) if args else args
-            kwargs = kwargs if args else {**kwargs, str(place): region.split}
+            kwargs = kwargs if args else {**kwargs, name: region.split}
         result = forward(*args, **kwargs)
-        region.forget()
+        if region.source is not None:
+            region.forget()
         return result
     if cut is not None or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
@@ -276,7 +275,7 @@ def find_regions(model: nn.Module, split_dims: Mapping[Tensor, int]) -> list[Reg
 
 
 def attach(region: Region, hooks: ModelHooks) -> None:
-    own = vars(region.module).get("forward")
+    own = vars(region.module).get("forward") or partial(_usual, region.module)
     hooks.set(region.module, "forward", partial(_run_region, region, own))
     for run, layers in ((_run_column, region.columns), (_run_row, region.rows)):
         for index, layer in enumerate(layers):
