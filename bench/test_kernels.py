@@ -34,6 +34,7 @@ LOGITS, ACTIVATIONS = (TOKENS, VOCABULARY // RANKS), (TOKENS, HIDDEN // RANKS)
 SHARDS = {
     "move": (TOKENS, HIDDEN),
     "softmax": LOGITS,
+    "loss": (TOKENS // 16, VOCABULARY),
     "norms": ACTIVATIONS,
     "attention": (TOKENS * 32 // RANKS, 128),
     "embedding": (VOCABULARY // RANKS // SHRINK // 2 * 2, HIDDEN),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tshard.kernels import attention, backend, embedding, matmul, norms, philox, softmax
+from tshard.kernels import attention, backend, embedding, loss, matmul, norms, philox, softmax
 from tshard.kernels.boxes import Box, Span
 from tshard.kernels.move import Copy, Reduce
 
@@ -109,6 +109,11 @@ def samples(
         philox.fill(out, layout, (whole, 1), kind, 0.25, 1.0, stream)
         return out
 
+    def turned_into_gradient() -> tuple[Tensor, Tensor]:
+        """It works in place, so the copy is timed with it."""
+        logits = x.clone()
+        return loss.cross_entropy_(logits, target % width, loss.Scoring(), picked), logits
+
     def multiplied() -> Tensor:
         is_fixed = not tuned and backend.use_triton(x)
         tile = matmul.tiles_for(dtype.itemsize)[-1] if is_fixed else None  # The smallest.
@@ -124,6 +129,7 @@ def samples(
         "softmax.cross_entropy_backward": lambda: softmax.cross_entropy_backward(
             log_probs, 1, target, picked, columns, dtype
         ),
+        "loss.cross_entropy": turned_into_gradient,
         "norms.moments": lambda: norms.moments(x, 1),
         "norms.normalize": lambda: norms.normalize(x, 1, moments, weight, bias, 1e-5),
         "norms.backward_stats": lambda: norms.backward_stats(grad, x, 1, mean, rstd, weight),

@@ -9,7 +9,7 @@ from tshard.kernels.triton_rows import RANKS, at, columns_of, plane, row_sum, ro
 
 
 @triton.jit
-def _absorb(largest, total, values, weights):
+def absorb(largest, total, values, weights):
     """Add weights * exp(values) to sums that are kept relative to their running maximum."""
     after = tl.maximum(largest, tl.max(values, 1, keep_dims=True))
     shift = tl.where(tl.abs(after) < INF, after, 0.0)
@@ -26,7 +26,7 @@ def row_stats(x, shape, strides, groups: tl.int64, step: tl.int64, stats, TILE: 
     for tile in loop(first, end):
         columns, is_column = columns_of(tile, shape, TILE)
         values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column, -INF)
-        largest, total = _absorb(largest, total, values, 1.0)
+        largest, total = absorb(largest, total, values, 1.0)
     # A maximum may skip NaN; the sum never does.
     tl.store(plane(stats, 2 * group, rows, shape), tl.where(total != total, total, largest), is_row)
     tl.store(plane(stats, 2 * group + 1, rows, shape), total, is_row)
@@ -46,7 +46,7 @@ def finish(
         rank = (start + tl.arange(0, RANKS))[None, :]
         maxima = load(plane(gathered, 2 * rank, rows, shape), is_row & (rank < ranks), -INF)
         sums = load(plane(gathered, 2 * rank + 1, rows, shape), is_row & (rank < ranks))
-        largest, total = _absorb(largest, total, maxima, sums)
+        largest, total = absorb(largest, total, maxima, sums)
     values -= tl.where(tl.abs(largest) < INF, largest, float("nan"))
     values = values - tl.log(total) if LOG else tl.exp(values) * (1 / total)
     store(out + at(rows, columns, shape, strides[1], TILE), values, is_row & is_column)

@@ -29,6 +29,7 @@ from tshard.integrations.dtensor import from_dtensor, to_dtensor
 from tshard.integrations.huggingface.loading import from_pretrained
 from tshard.integrations.prepare import prepare
 from tshard.model_sharding import shard_module
+from tshard.parallel.loss.fused import linear_cross_entropy
 from tshard.parallel.state import no_sync
 from tshard.parallel.tensor.styles import distribute_module
 from tshard.pickling import pickle_shards
@@ -84,6 +85,7 @@ __all__ = [
     "full_state_dict",
     "init_device_mesh",
     "init_parameters",
+    "linear_cross_entropy",
     "load_checkpoint",
     "load_safetensors",
     "make_plan",

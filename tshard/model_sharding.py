@@ -37,6 +37,7 @@ def shard_module(
     offload: bool = False,
     sequence_parallel: bool = False,
     plain_blocks: Blocks | bool = True,
+    fused_loss: bool = False,
 ) -> _M:
     """Shard a model's parameters in place, and return the model.
 
@@ -49,8 +50,9 @@ def shard_module(
         mesh: The ranks to spread it over.
         plan: Glob patterns of parameter names, each with its placements. Other parameters are
             replicated. A transformers model's `tp_plan` is a plan too, for the mesh axis named
-            "tp" or else the last. A `Plan` from `make_plan` also lays out the activations. With
-            none, and no `local_batch`, one is searched for that spreads a transformers model.
+            "tp" or else the last. A submodule's pattern may have an `ExpertParallel`. A `Plan` from
+            `make_plan` also lays out the activations. With none, and no `local_batch`, one is
+            searched for that spreads a transformers model.
         inputs: Glob patterns of submodule names, each with the placements that the first tensor
             going in is given. To pin other tensors, give a dict from their positions or keywords
             to placements.
@@ -71,6 +73,8 @@ def shard_module(
         plain_blocks: Patterns or classes of your own blocks whose code is right on a rank's own
             heads and features, and so may run on plain shards. transformers' layers do so by
             default. With `False`, none do.
+        fused_loss: Run a transformers causal model's head and loss in pieces, so that it never
+            holds all its logits. `output.logits` is computed when it is read.
 
     Raises:
         ValueError: A pattern matches nothing, or its placements do not fit.
@@ -95,6 +99,7 @@ def shard_module(
     pinned = inputs or {}, outputs or {}
     request = Request(unit, local_axes, split_axes, plan, *pinned, blocks, src_data_rank)
     request.sequence_parallel, request.plain_blocks = sequence_parallel, plain_blocks
+    request.fused_loss = fused_loss
     if isinstance(plan, Plan):
         applying.check_fit(plan, model, live)
         request.inputs = {**plan.submodule_inputs, **request.inputs}

@@ -158,3 +158,27 @@ def attention(call: Call) -> Rule | list[Part] | None:
     # Backward draws forward's masks again, so it must run on the same shards.
     operands, results = (tuple(range(len(specs))) for specs in (call.operands, call.results))
     return [Part(found, operands, results, kept=call.owners.index("out"))]
+
+
+@rule("torch_attn::_varlen_attn torch_attn::_varlen_attn_backward")
+def variable_length_attention(call: Call) -> Rule | None:
+    """By head. Tensors are [tokens, heads, features], and the log-sum-exp is [heads, tokens]."""
+    heads, shared = call.query.shape[1], call.key.shape[1]
+    if call.key.ndim != 3 or 0 in (heads, shared) or heads % shared:
+        return None
+    sizes = {"h": shared, "r": heads // shared}
+    by_head: dict[int, Dim] = {shared: "h" * (shared > 1)}
+    by_head[heads] = [name for name, size in sizes.items() if size > 1]
+
+    def dims(spec: Spec) -> list[Dim]:
+        if spec.ndim == 3:
+            return ["", by_head[spec.shape[1]], ""]
+        is_lse = spec.ndim == 2 and spec.shape[0] == heads
+        return [by_head[heads], ""] if is_lse else [""] * spec.ndim
+
+    return Rule(
+        [dims(spec) for spec in call.operands],
+        [dims(spec) for spec in call.results],
+        sizes,
+        independent={i: "hr" for i, spec in enumerate(call.results) if spec.ndim < 2},
+    )

@@ -103,8 +103,8 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: getattr(tensor, name) for name in names}
 
 
-def with_inner_tensors(tensor: Any, inner: dict[str, Any]) -> torch.Tensor:
-    """A tensor of the same subclass and settings, made of other tensors."""
-    _, settings = tensor.__tensor_flatten__()
-    made: torch.Tensor = tensor.__tensor_unflatten__(inner, settings, tensor.shape, tensor.stride())
-    return made
+def maker_like(tensor: Any) -> Callable[[dict[str, Any]], torch.Tensor]:
+    """Makes a tensor of the same subclass and settings from others. It holds none of this one's."""
+    make, (_, settings) = type(tensor).__tensor_unflatten__, tensor.__tensor_flatten__()
+    shape, strides = tensor.shape, tensor.stride()
+    return lambda inner: make(inner, settings, shape, strides)

@@ -94,7 +94,7 @@ def _whole(tensor: Tensor) -> Tensor:
     wholes = {name: _whole(part) for name, part in inner.items()}
     if all(wholes[name] is part for name, part in inner.items()):
         return tensor
-    return state_dicts.with_inner_tensors(tensor, wholes)
+    return state_dicts.maker_like(tensor)(wholes)
 
 
 def save_safetensors(folder: StrPath, model: nn.Module, *, max_file_bytes: int = 2 << 30) -> None:

@@ -138,6 +138,16 @@ def on_mesh(gradient: Tensor, mesh: Mesh, maker: Maker = Value) -> ShardedTensor
     return join(local, packed(narrow.replace(sum_dtype=None)), maker)
 
 
+def on_whole_mesh(tensor: Tensor, mesh: Mesh) -> ShardedTensor:
+    """A plain tensor, or one on a slice of `mesh`, as replicated along the other axes."""
+    found = on_mesh(tensor, mesh)
+    its = mesh_in(spec_of(found))
+    if its is mesh:
+        return found
+    own = dict(zip(its.axes_within(mesh) or (), found.placements, strict=True))
+    return redistribute(found, mesh, [own.get(axis, REPLICATE) for axis in mesh.axes])
+
+
 def is_ranks_own(tensor: Tensor, mesh: Mesh) -> bool:
     """Whether a tensor may differ along the mesh's local axes."""
     if not isinstance(tensor, ShardedTensor):

@@ -25,6 +25,7 @@ class ParamSettings(NamedTuple):
     reduce_dtype: torch.dtype | None = None
     offload: bool = False
     expert_axes: tuple[int, ...] = ()  # Along these it is never gathered: tokens travel instead.
+    extension: Any = None  # See parallel/fsdp/extensions.py.
 
     @property
     def wire_dtype(self) -> torch.dtype | None:

@@ -38,7 +38,7 @@ def data_mesh(model: nn.Module, call: str) -> Mesh:
             "Shard it on a mesh of all of them, with local_batch for the axis of the data"
         )
     for axis in (axis for each in schedulers for axis in each.options.gathered_axes):
-        if axis not in mesh.local_axes and mesh.shape[axis] > 1:
+        if not mesh.local_axes and mesh.shape[axis] > 1:
             name = mesh.names[axis] if mesh.names else axis
             raise ValueError(
                 f"{call}: a trainer gives each rank its own batch, so beside fully_shard={name!r} "

@@ -1,6 +1,7 @@
-"""The ways to parallelise a model. `__all__` has those that torch names."""
+"""The ways to parallelise a model. `__all__` has the public styles, and DDP's wrapper."""
 
 from tshard.parallel.ddp_wrapper import DistributedDataParallel
+from tshard.parallel.expert.style import ExpertParallel
 from tshard.parallel.tensor.styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -16,6 +17,7 @@ from tshard.parallel.tensor.styles import (
 __all__ = [
     "ColwiseParallel",
     "DistributedDataParallel",
+    "ExpertParallel",
     "ParallelStyle",
     "PrepareModuleInput",
     "PrepareModuleInputOutput",

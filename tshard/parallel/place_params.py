@@ -17,6 +17,7 @@ from tshard.core.interop.quantised import QuantisedTensor
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
+from tshard.parallel.fsdp.extensions import is_extended
 from tshard.parallel.huggingface import lora, tp_plan
 from tshard.parallel.wrappers import plain_name
 from tshard.propagation.factors import LayoutError
@@ -55,18 +56,19 @@ def place(parameter: Tensor, mesh: Mesh, layout: Layout, source: int | None) -> 
     take_over(parameter, distribute_tensor(whole, mesh.device_mesh, layout, src_data_rank=source))
 
 
-def require_shardable(model: nn.Module) -> None:
+def require_shardable(model: nn.Module, may_extend: bool = False) -> None:
     """A trained weight that was passed over would learn from only one rank's batch."""
     for name, parameter in model.named_parameters():
         if (
             parameter.requires_grad
             and is_quantised(parameter)
             and not hasattr(parameter, "placements")
+            and not (may_extend and is_extended(parameter))
         ):
             raise TypeError(
                 f"shard_module: {name} is a {type(parameter).__name__}, which can be sharded only "
-                "if it is frozen. Train plain weights; for torchao's float8, convert the model "
-                "with enable_fsdp_float8_all_gather=False"
+                "if it is frozen. Train plain weights. torchao's float8 all-gather needs "
+                "local_batch and no plan; else convert with enable_fsdp_float8_all_gather=False"
             )
 
 
@@ -101,7 +103,8 @@ def split_further(
     With a joined batch vectors stay whole, since a compiled graph would gather each by itself.
     """
     free = [dim for dim in range(parameter.ndim) if not any(p.is_shard(dim) for p in layout)]
-    stays_whole = is_quantised(parameter) if mesh.local_axes else parameter.ndim < 2
+    is_frozen = is_quantised(parameter) and not is_extended(parameter)
+    stays_whole = is_frozen if mesh.local_axes else parameter.ndim < 2
     axes = tuple(axis for axis in axes if layout[axis] is REPLICATE)
     if stays_whole or not (free and axes):
         return layout

@@ -17,15 +17,19 @@ from tshard.comm.mesh import Axes, Mesh
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel import place_params
 from tshard.parallel.expert import moe
+from tshard.parallel.expert import style as expert_style
+from tshard.parallel.fsdp import extensions
 from tshard.parallel.fsdp.options import Options, Unit
 from tshard.parallel.fsdp.param_groups import Blocks, can_run, choose_blocks
 from tshard.parallel.hooks import ModelHooks
-from tshard.parallel.huggingface import static_cache, tp_plan
+from tshard.parallel.huggingface import masks, static_cache, tp_plan
 from tshard.parallel.input_check import InputCheck
+from tshard.parallel.loss import head
 from tshard.parallel.state import ModelState, owner_of, states_in
 from tshard.parallel.tensor import pins
 from tshard.parallel.tensor.layers import TensorLayers
 from tshard.parallel.wrappers import unwrapped
+from tshard.propagation.call import leaves
 from tshard.propagation.placements import REPLICATE, Layout, describe
 
 logger = logging.getLogger("tshard")
@@ -45,6 +49,7 @@ class Request:
     source: int | None = 0
     syncs_buffers: bool = True
     sequence_parallel: bool = False
+    fused_loss: bool = False
     plain_blocks: Blocks | bool = True
     split_dim: Callable[[Tensor], int | None] = lambda parameter: None  # A wish, for each one.
     pin_ends: Callable[[ModelHooks], None] | None = None  # A `Plan` pins the model's own ends.
@@ -52,13 +57,16 @@ class Request:
 
 def shard(model: nn.Module, mesh: Mesh, request: Request) -> ModelState:
     """`mesh` has no local axes yet."""
-    place_params.require_shardable(model)
+    place_params.require_shardable(model, may_extend=bool(request.local_axes and not request.plan))
+    data_axes = request.split_axes or request.local_axes
+    plan, experts = expert_style.expand_plan(model, mesh, request.plan, data_axes)
+    heads = head.find_heads(model) if request.fused_loss else {}
     _require_no_outer_scheduler(model, request)
     inner = [s for s in states_in(model) if unwrapped(s.model) is not unwrapped(model)]
     # As after `parallelize_module`, whose model keeps its other tensors plain.
     on_slices = place_params.layouts_on_slices(model, mesh)
     earlier = {**_layouts_under(inner, model, mesh), **on_slices}
-    named = place_params.layouts_in(model, mesh, request.plan)
+    named = place_params.layouts_in(model, mesh, plan)
     planned = place_params.resolve_plan(model, mesh, {}, {**earlier, **named})
     blocks = choose_blocks(model, request.blocks)
     if mesh.coordinate is not None:
@@ -104,17 +112,25 @@ def shard(model: nn.Module, mesh: Mesh, request: Request) -> ModelState:
         layers.require_split()
 
     # All that can be refused has been, so the model may now change.
+    experts += [module for state in inner for module in state.users_experts]
+    extended = {p: p._settings.extension for p in leaves([*model.parameters()], ShardedTensor)}
+    extended |= extensions.unwrap(model)
     earlier_pins = _remove_earlier_states(model, mesh)
     place_params.place_parameters(model, mesh, layouts, request.source)
-    expert_axes = moe.expert_axes_in(model, planned, gathered_axes)
-    state = ModelState(model, mesh, options, units, blocks, expert_axes)
+    expert_axes = moe.expert_axes_in(model, planned, gathered_axes, experts)
+    state = ModelState(model, mesh, options, units, blocks, expert_axes, extended)
+    state.users_experts = experts
     state.pins.extend(earlier_pins)
     if request.pin_ends is not None:
         request.pin_ends(state.pins)
-    tp_plan.add_gathers(state.pins, model, mesh, request.plan)
+    tp_plan.add_gathers(state.pins, model, mesh, plan)
     pins.add_pins(state.pins, mesh, *pinned)
     static_cache.shard_static_caches(state.hooks, model)
     moe.route_experts(state.hooks, model)
+    expert_style.route_sorted(state.hooks, experts)
+    head.fuse(heads, state.hooks)
+    if mesh.inner_axes and not layers.splits_all_axes:
+        masks.watch_positions(state.hooks, model)
     if not has_styles:
         layers.attach(state.hooks, state.pins, request.sequence_parallel)
     state.attach()

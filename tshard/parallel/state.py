@@ -62,8 +62,10 @@ class ModelState:
         units: dict[nn.Module, Unit],
         blocks: list[nn.Module],
         expert_axes: Mapping[Tensor, Axes],
+        extensions: Mapping[Tensor, object],
     ) -> None:
         self.model, self.options, self.units, self.blocks = model, options, units, blocks
+        self.users_experts: list[nn.Module] = []  # Those that have the style `ExpertParallel`.
         self.is_optional = options.scheduler_is_optional
         self.mesh_description = mesh.device_type, mesh.shape, mesh.ranks, mesh.names
         self.hooks, self.pins = ModelHooks(), ModelHooks()
@@ -79,7 +81,9 @@ class ModelState:
         self._records: dict[tuple[nn.Module, str], _ParamRecord] = {}
         defaults = self._default_settings()
         for module, name, parameter in self._parameters():
-            settings = defaults[parameter]._replace(expert_axes=expert_axes.get(parameter, ()))
+            settings = defaults[parameter]._replace(
+                expert_axes=expert_axes.get(parameter, ()), extension=extensions.get(parameter)
+            )
             self._record(module, name, parameter, settings)
         vars(model)[_ATTRIBUTE] = self
 

@@ -64,8 +64,10 @@ def _describe(op: Op) -> _OpInfo:
 
 
 def dispatch(
-    cls: type | None, op: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
+    cls: type | None, op: Op, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
+    if len(types) > 1 and any(hasattr(kind, "dispatches_first") for kind in types):
+        return NotImplemented
     _, handler, ignores_numbers = _infos.get(id(op)) or _describe(op)
     if _captures.current is not None:
         for tensor in leaves((args, kwargs), ShardedTensor):

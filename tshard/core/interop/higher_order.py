@@ -48,18 +48,18 @@ def _flex_attention(
     score_buffers: tuple[object, ...] = (),
     mask_buffers: tuple[object, ...] = (),
 ) -> tuple[Tensor, ...]:
-    """Sharded by sample and by head. The two functions get each one's number in the whole."""
+    """Sharded by sample, head and query. The two functions get each one's number in the whole."""
     mesh = mesh_in(spec_of(like))
     assert mesh.coordinate is not None
-    layout, key_layout = _attention_layouts(query, key, spec_of(like), mesh)
+    layout, key_layout = _attention_layouts(query, key, spec_of(like), mesh, block_mask[-3])
     spec = Spec(mesh, hints(query.shape), layout)
     # What all shards share gets a term of its gradient from each.
     shared = [Partial() if placement.is_shard() else REPLICATE for placement in layout]
     of_key = [
         own if own.is_shard() else other for own, other in zip(key_layout, shared, strict=True)
     ]
-    spans = [[Span(*span) for span in spec.spans(dim, mesh.coordinate)] for dim in (0, 1)]
-    samples, heads = (global_indices(each, query.device) for each in spans)
+    spans = [[Span(*span) for span in spec.spans(dim, mesh.coordinate)] for dim in range(3)]
+    samples, heads, queries = (global_indices(each, query.device) for each in spans)
 
     def own_blocks(table: Tensor) -> Tensor:
         table = table.full_tensor() if isinstance(table, ShardedTensor) else table
@@ -71,23 +71,27 @@ def _flex_attention(
         return (
             samples,
             heads,
+            queries,
             *map_leaves(lambda t: _shard(t, like, None, shared), buffers, Tensor),
         )
 
     *tables, mask_mod = block_mask
+    tables = map_leaves(own_blocks, tables, Tensor)
+    if spec.axes_of(2) and tables[-2] <= query.shape[2]:  # Without a mask, one block has it all.
+        tables = _own_query_blocks(tables, spans[2][0])
 
     def own_score(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor, *rest: Tensor) -> Any:
-        return score_mod(score, rest[0][b], rest[1][h], q, k, *rest[2:])
+        return score_mod(score, rest[0][b], rest[1][h], rest[2][q], k, *rest[3:])
 
     def own_mask(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *rest: Tensor) -> Any:
-        return mask_mod(rest[0][b], rest[1][h], q, k, *rest[2:])
+        return mask_mod(rest[0][b], rest[1][h], rest[2][q], k, *rest[3:])
 
     results = usual(
         _shard(query, like, layout),
         _shard(key, like, key_layout, of_key),
         _shard(value, like, key_layout, of_key),
         own_score,
-        (*map_leaves(own_blocks, tables, Tensor), own_mask),
+        (*tables, own_mask),
         scale,
         options,
         captured(score_buffers),
@@ -97,28 +101,46 @@ def _flex_attention(
     def joined(local: Tensor) -> Tensor:
         if local.ndim < 3:  # A statistic that was not asked for.
             return local
-        shape = (*query.shape[:2], *local.shape[2:])
+        shape = (*query.shape[:3], *local.shape[3:])
         whole = Spec(mesh, hints(shape), layout, local.dtype)
         return join(local, whole, like._value.maker_for(shape))
 
     return tuple(map(joined, results))
 
 
+def _own_query_blocks(tables: list[Any], queries: Span) -> list[Any]:
+    """A block mask's tuple for only these queries. Torch derives backward's tables again."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    (_, keys, *by_query), size = tables[:6], tables[-2]
+    rows = slice(queries.start // size, -(-(queries.start + queries.length) // size))
+    own = [None if table is None else table[:, :, rows].contiguous() for table in by_query]
+    options: Any = {"BLOCK_SIZE": tuple(tables[-2:]), "seq_lengths": (queries.length, keys)}
+    return list(BlockMask.from_kv_blocks(*own, **options).as_tuple()[:-1])  # type: ignore[arg-type]
+
+
 def _attention_layouts(
-    query: Tensor, key: Tensor, like: Spec, mesh: Mesh
+    query: Tensor, key: Tensor, like: Spec, mesh: Mesh, block: int
 ) -> tuple[list[Placement], list[Placement]]:
     """Of queries and of keys. A key head stays with its queries, and no shard is empty."""
     sizes, key_sizes = hints(query.shape), hints(key.shape)
     group = sizes[1] // key_sizes[1] if key_sizes[1] > 1 else 1
     layout: list[Placement] = [REPLICATE] * mesh.ndim
     for axis in like.shard_axes:
-        for cut in (Shard(0), Shard(1, unit=group)):
+        for cut in (Shard(0), Shard(1, unit=group), Shard(2)):
             tried = [*layout[:axis], cut, *layout[axis + 1 :]]
             last = Spec(mesh, sizes, tried).local_shape(tuple(n - 1 for n in mesh.shape))
-            if like.placements[axis].is_shard(cut.dim) and 0 not in last:
+            first = Spec(mesh, sizes, tried).local_shape((0,) * mesh.ndim)
+            # A rank's queries must begin where a block of the mask does.
+            is_aligned = (
+                cut.dim < 2 or block > sizes[2] or (first[2] % block == 0 and first == last)
+            )
+            if like.placements[axis].is_shard(cut.dim) and 0 not in last and is_aligned:
                 layout = tried
     return layout, [
-        Shard(cut.dim) if isinstance(cut, Shard) and key_sizes[cut.dim] > 1 else REPLICATE
+        Shard(cut.dim)
+        if isinstance(cut, Shard) and cut.dim < 2 and key_sizes[cut.dim] > 1
+        else REPLICATE
         for cut in layout
     ]
 

@@ -22,7 +22,7 @@ from tshard._torch import autograd, dynamo
 from tshard._torch.state_dicts import parameter_table
 from tshard.comm.collectives import Channel
 from tshard.comm.mesh import Axes, Mesh, common_mesh, mesh_in
-from tshard.core.redistribution import join, on_mesh, redistribute, to_local
+from tshard.core.redistribution import join, on_whole_mesh, redistribute, to_local
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.kernels.backend import is_capturing
 from tshard.kernels.boxes import Span, global_indices
@@ -44,20 +44,21 @@ def _has_experts(module: nn.Module) -> bool:
 def _weights(module: Any) -> dict[str, Tensor]:
     """All of its parameters, if each has a slice for every expert."""
     own = dict(module.named_parameters())
-    by_expert = all("." not in n and w.shape[:1] == (module.num_experts,) for n, w in own.items())
+    count = getattr(module, "num_experts", None) or max(map(len, own.values()), default=0)
+    by_expert = all("." not in n and w.shape[:1] == (count,) for n, w in own.items())
     return own if by_expert else {}
 
 
 def expert_axes_in(
-    model: nn.Module, planned: Mapping[str, Layout], gathered: Axes
+    model: nn.Module, planned: Mapping[str, Layout], gathered: Axes, users: list[nn.Module]
 ) -> dict[Tensor, Axes]:
     """For each weight of experts, the `gathered` axes along which the plan itself spreads them.
 
-    Along those the experts stay where they are, and tokens travel.
+    Along those the experts stay where they are, and tokens travel. `users` has their own experts.
     """
     found: dict[Tensor, Axes] = {}
     for prefix, module in model.named_modules():
-        if not _has_experts(module):
+        if not (module in users or _has_experts(module)):
             continue
         layouts = [planned[f"{prefix}.{name}".lstrip(".")] for name in _weights(module)]
         first, *others = ([p if p.is_shard(0) else None for p in each] for each in layouts)
@@ -78,17 +79,17 @@ def route_experts(hooks: ModelHooks, model: nn.Module) -> None:
 OwnForward = Callable[..., Any] | None
 
 
-def _usual(module: nn.Module, own: OwnForward, *args: Any, **kwargs: Any) -> Any:
+def usual(module: nn.Module, own: OwnForward, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
 
 def _forward(module: nn.Module, own: OwnForward, *args: Any, **kwargs: Any) -> object:
     if torch.compiler.is_compiling() and not (_must_route(module) or dynamo.may_break_graph()):
-        return _usual(module, own, *args, **kwargs)
+        return usual(module, own, *args, **kwargs)
     tensors = [*args, *kwargs.values(), *parameter_table(module).values()]
     if _must_route(module) or any(_has_cut_rows(tensor) for tensor in tensors):
-        return _expert_parallel(module, own, *args, **kwargs)
-    return _usual(module, own, *args, **kwargs)
+        return expert_parallel(module, own, *args, **kwargs)
+    return usual(module, own, *args, **kwargs)
 
 
 def _must_route(module: nn.Module) -> bool:
@@ -99,7 +100,7 @@ def _has_cut_rows(tensor: object) -> bool:
     return isinstance(tensor, ShardedTensor) and any(p.is_shard(0) for p in tensor.placements)
 
 
-def _expert_parallel(
+def expert_parallel(
     module: Any, own: OwnForward, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
 ) -> Any:
     """The call has tokens [T, D], the experts that each chose [T, k], and their weights [T, k]."""
@@ -113,20 +114,11 @@ def _expert_parallel(
     mesh = (mesh_in(shared).inner() if shared else common_mesh(meshes)) if meshes else None
     is_regular = mesh is not None and mesh.coordinate is not None and not mesh.local_axes
     if not shared and not (is_regular and _weights(module) and not autograd.is_transforming()):
-        return _usual(module, own, hidden_states, *args, **kwargs)
+        return usual(module, own, hidden_states, *args, **kwargs)
     if mesh is None:
         assert shared is not None
         return LocalExperts(module, own, weights, shared, mesh_in(shared).local_axes).run(*routed)
-    return _on_shards(module, own, mesh, [_on(mesh, t) for t in routed], weights, shared)
-
-
-def _on(mesh: Mesh, tensor: Tensor) -> ShardedTensor:
-    found = on_mesh(tensor, mesh)
-    if spec_of(found).mesh is mesh:
-        return found
-    its = mesh_in(spec_of(found))
-    own = dict(zip(its.axes_within(mesh) or (), found.placements, strict=True))
-    return redistribute(found, mesh, [own.get(axis, REPLICATE) for axis in mesh.axes])
+    return _on_shards(module, own, mesh, [on_whole_mesh(t, mesh) for t in routed], weights, shared)
 
 
 def _shard(tensor: ShardedTensor, layout: list[Placement], divided: set[int]) -> Tensor:
@@ -143,7 +135,7 @@ def _on_shards(
     given: Mapping[str, Tensor],
     shared: Spec | None,
 ) -> Tensor:
-    weights = {name: _on(mesh, weight) for name, weight in given.items()}
+    weights = {name: on_whole_mesh(weight, mesh) for name, weight in given.items()}
     tokens, lead = spec_of(routed[0]), spec_of(next(iter(weights.values())))
     expert_axes = {*lead.axes_of(0)}
     # Axes that split each expert's matrices, as tensor parallel does.
@@ -222,7 +214,7 @@ class LocalExperts:
     def _call(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if len(tokens) and self._as_local["num_experts"]:
             with _attributes(self._module, self._as_local):
-                result = _usual(self._module, self._own_forward, tokens, choices, weights)
+                result = usual(self._module, self._own_forward, tokens, choices, weights)
             return result.full_tensor() if isinstance(result, ShardedTensor) else result
         # Backward must still reach all that it reaches on the other ranks.
         shards = [
@@ -245,4 +237,4 @@ def _attributes(module: nn.Module, changes: Mapping[str, object]) -> Iterator[No
         own.update(before)
 
 
-dynamo.keep_from_dynamo(_expert_parallel)
+dynamo.keep_from_dynamo(expert_parallel)

@@ -16,6 +16,7 @@ from tshard.core.dispatch.local_batch import inner_spec, is_sharded_inside
 from tshard.core.tensor import ShardedTensor, value_of, wrap
 from tshard.core.value import Value
 from tshard.parallel.fsdp import cpu_offload
+from tshard.parallel.fsdp.extensions import Narrowed
 from tshard.parallel.fsdp.options import Options
 from tshard.propagation.spec import Spec, packed
 from tshard.transfer.eager import Flight, transfer_of
@@ -44,10 +45,18 @@ class AllGather:
         self._versions = _versions(parameters)
         self.specs = [gathered_spec(parameter, options) for parameter in parameters]
         self.wait: Callable[[], list[Tensor]] = list
+        self.narrowed: dict[int, Narrowed] = {}  # By index: those that travel in their own way.
         if not values:
             return
         shards = [value.local for value in values]
-        transfer = transfer_of(*zip([value.spec for value in values], self.specs, strict=True))
+        moves = [*zip([value.spec for value in values], self.specs, strict=True)]
+        for index, parameter in enumerate(parameters):
+            if parameter._settings.extension and _may_extend(parameter, *moves[index], options):
+                before = parameter._settings.extension.before
+                shards[index], self.narrowed[index] = before(shards[index], *moves[index])
+                own, whole = (packed(s.replace(dtype=shards[index].dtype)) for s in moves[index])
+                moves[index] = own, whole
+        transfer = transfer_of(*moves)
 
         def start(shards: list[Tensor]) -> Flight:
             return Flight(transfer, shards, "gathering a block's parameters", Lane.WEIGHTS)
@@ -61,6 +70,12 @@ class AllGather:
     def is_of(self, parameters: Sequence[ShardedTensor]) -> bool:
         """Whether these are the same parameters, unchanged since it started."""
         return self._versions == _versions(parameters)
+
+
+def _may_extend(parameter: ShardedTensor, own: Spec, whole: Spec, options: Options) -> bool:
+    """Otherwise the module gets the plain values, which torchao's layers narrow themselves."""
+    is_split = bool(own.shard_axes) and own.is_even and not whole.shard_axes
+    return is_split and options.shows_plain and not parameter._settings.offload
 
 
 def is_shown_plain(spec: Spec, options: Options) -> bool:

@@ -209,7 +209,10 @@ class GroupCall:
 
     def _weights_from(self, gather: AllGather) -> list[Tensor]:
         pairs = zip(gather.specs, gather.wait(), strict=True)
-        return [as_weight(spec, shard, self.options) for spec, shard in pairs]
+        weights = [as_weight(spec, shard, self.options) for spec, shard in pairs]
+        for index, narrowed in gather.narrowed.items():
+            weights[index] = narrowed.weight(weights[index])
+        return weights
 
     def _has_changed(self, index: int) -> bool:
         return autograd.version_of(self.parameters[index]) != self._versions[index]

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tshard._torch import autograd, objects, subclass
+from tshard._torch import autograd, objects, state_dicts, subclass
 from tshard.core.tensor import ShardedTensor, wrap
 from tshard.core.value import Value
 from tshard.parallel.fsdp.casting import usual_type
@@ -30,7 +30,18 @@ class _Place(NamedTuple):
     shape: Shape
     strides: Shape
     offset: int
+    dtype: torch.dtype
     spec: Spec | None
+
+
+class _Parts(NamedTuple):
+    """A tensor subclass that has a weight inside."""
+
+    join: Callable[[dict[str, Tensor]], Tensor]
+    parts: dict[str, Any]
+
+
+Saved = _Kept | _Place | _Parts
 
 
 def without_weights(
@@ -57,14 +68,18 @@ class _Pack:
     # By the id of its storage and its dtype, how to get each one again.
     weights: dict[int, dict[torch.dtype, Callable[[], Tensor]]]
 
-    def __call__(self, tensor: Tensor) -> _Kept | _Place:
+    def __call__(self, tensor: Tensor) -> Saved:
         if type(tensor) is not Tensor:
             return self._pack_subclass(tensor)
         if tensor.layout is torch.strided and objects.storage_id(tensor) in self.weights:
             return self._place(tensor, None) or _kept(tensor)
         return _kept(tensor)
 
-    def _pack_subclass(self, tensor: Tensor) -> _Kept | _Place:
+    def _pack_subclass(self, tensor: Tensor) -> Saved:
+        if not isinstance(tensor, ShardedTensor) and (inner := state_dicts.inner_tensors(tensor)):
+            parts = {name: self(part) for name, part in inner.items()}  # As of a float8 weight.
+            if any(isinstance(part, _Place) for part in parts.values()):
+                return _Parts(state_dicts.maker_like(tensor), parts)
         with subclass.without_torch_function():
             place = self._place(tensor, None) if usual_type(tensor) is Tensor else None
             if isinstance(tensor, ShardedTensor) and usual_type(tensor) is ShardedTensor:
@@ -74,10 +89,13 @@ class _Pack:
             return place or _kept(tensor)
 
     def _place(self, shard: Tensor, spec: Spec | None) -> _Place | None:
-        weight = self.weights.get(objects.storage_id(shard), {}).get(shard.dtype)
-        if weight is None or shard.is_nested or shard.is_conj() or shard.is_neg():
+        by_dtype = self.weights.get(objects.storage_id(shard), {})
+        # Float8 travels as bytes.
+        weight = by_dtype.get(shard.dtype) or (shard.itemsize == 1 and by_dtype.get(torch.uint8))
+        if not weight or shard.is_nested or shard.is_conj() or shard.is_neg():
             return None
-        return _Place(weight, shard.shape, shard.stride(), int(shard.storage_offset()), spec)
+        geometry = shard.shape, shard.stride(), int(shard.storage_offset())
+        return _Place(weight, *geometry, shard.dtype, spec)
 
 
 def _kept(tensor: Tensor) -> _Kept:
@@ -85,9 +103,12 @@ def _kept(tensor: Tensor) -> _Kept:
     return tensor.detach() if tensor.requires_grad else tensor, tensor._version
 
 
-def _unpack(saved: _Kept | _Place) -> Tensor:
+def _unpack(saved: Saved) -> Tensor:
+    if isinstance(saved, _Parts):
+        return saved.join({name: _unpack(part) for name, part in saved.parts.items()})
     if isinstance(saved, _Place):
         shard = saved.weight().as_strided(saved.shape, saved.strides, saved.offset)
+        shard = shard if shard.dtype is saved.dtype else shard.view(saved.dtype)
         return shard if saved.spec is None else wrap(Value(saved.spec, shard))
     tensor, version = saved
     if tensor._version != version:

@@ -361,6 +361,12 @@ class FSDPScheduler:
             self._order.take(Step(f"a write to the weights of {group.name}"), self._stand_in)
         with torch.no_grad():
             for index, parameter in enumerate(call.parameters):
+                if index in gather.narrowed:
+                    if index in written:
+                        raise RuntimeError(
+                            f"{group.name} wrote to a weight that is only a narrow copy"
+                        )
+                    continue
                 spec, new = gather.specs[index], weight_writes.local_part(weights[index])
                 if index in written:
                     if self.ddp is not None:

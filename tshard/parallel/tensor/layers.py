@@ -33,6 +33,9 @@ class TensorLayers:
             for placement in (layouts[name][axis] for axis in self._axes)
             if isinstance(placement, Shard) and parameter.ndim == 2
         }
+        splitting = {a for layout in layouts.values() for a in self._axes if layout[a].is_shard()}
+        # If not, an axis is left for context parallel.
+        self.splits_all_axes = all(a in splitting or mesh.shape[a] == 1 for a in mesh.inner_axes)
         self._named = [] if isinstance(vouched, bool) else choose_blocks(model, vouched)
         self._trusts_transformers = vouched is not False
 
