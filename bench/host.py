@@ -19,8 +19,8 @@ import tshard
 SIZE = llamas.Size(32, 64, 8, 8, 4, 64, batch=2, length=8)
 
 
-def training(model, forward_backward):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, foreach=True)
+def training(model, forward_backward, foreach=True):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, foreach=foreach)
 
     def step():
         forward_backward(*llamas.batch(SIZE, "cpu"))
@@ -62,22 +62,35 @@ def decoding(mesh):
     return [request(each.model) for each in tensor_parallel(mesh)]
 
 
+def transformers_own(mesh):
+    """Its tensor parallel also runs on plain shards."""
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+    ours, theirs = (llamas.build(SIZE, "cpu") for _ in range(2))
+    plan = {pattern: style for pattern, style in ours.tp_plan.items() if "layers" in pattern}
+    tshard.shard_module(ours, mesh, plan, src_data_rank=None)
+    apply_tensor_parallelism(theirs, mesh, plan)
+    return [training(model, backward_of(model), None) for model in (ours, theirs)]
+
+
+def backward_of(model):
+    return lambda ids, _: model(ids, labels=ids, use_cache=False).loss.backward()
+
+
 def local_batches(mesh):
     ours, theirs = llamas.build(SIZE, "cpu"), llamas.build(SIZE, "cpu")
     tshard.shard_module(ours, mesh, local_batch=0, fully_shard=0, src_data_rank=None)
     for module in [*theirs.model.layers, theirs]:
         fully_shard(module, mesh=mesh)
 
-    def backward_of(model):
-        return lambda ids, _: model(ids, labels=ids, use_cache=False).loss.backward()
-
     return [training(model, backward_of(model)) for model in (ours, theirs)]
 
 
 # Each gives tshard's step and the peer's. The target is the most that their ratio may be.
 CASES = {
-    "tensor-parallel training": (eager, "Megatron by hand", 3.0),
-    "tensor-parallel decoding": (decoding, "Megatron by hand", 2.2),
+    "tensor-parallel training": (eager, "Megatron by hand", 2.0),
+    "tensor-parallel decoding": (decoding, "Megatron by hand", 1.35),
+    "the same training, by `tp_plan`": (transformers_own, "transformers' own", 1.0),
     "training with compiled layers": (compiled, "Megatron by hand, eager", 1.0),
     "fully sharded local batches": (local_batches, "FSDP2", 1.0),
 }

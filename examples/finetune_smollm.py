@@ -9,6 +9,8 @@ with torch's FSDP2, to compare the losses.
 
 import argparse
 import os
+import resource
+import sys
 from pathlib import Path
 
 import torch
@@ -40,6 +42,10 @@ def parse(arguments=None):
     parser.add_argument(
         "--parallel", choices=["tensor", "fully-sharded", "fsdp2"], default="fully-sharded"
     )
+    parser.add_argument("--fused-loss", action="store_true", help="never hold all the logits")
+    parser.add_argument(
+        "--repeat", type=int, default=1, help="make each text this many times as long"
+    )
     parser.add_argument("--steps", type=int, default=6, help="the step to stop at")
     parser.add_argument("--checkpoint", type=Path, help="save here, and resume from here")
     parser.add_argument("--export", type=Path, help="write safetensors here at the end")
@@ -67,7 +73,7 @@ def describe(options):
     return folder, config, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def batch_at(step, tokenizer, part=0, parts=1):
+def batch_at(step, tokenizer, part=0, parts=1, repeat=1):
     """One part of a step's batch, padded to its own longest sample."""
     rows = []
     for i in range(step * BATCH + part, (step + 1) * BATCH, parts):
@@ -77,7 +83,7 @@ def batch_at(step, tokenizer, part=0, parts=1):
         else:
             chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             rows.append(tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"])
-    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(r) for r in rows], True, -100)
+    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(r * repeat) for r in rows], True, -100)
     return {"input_ids": labels.clamp(min=0), "labels": labels}
 
 
@@ -85,13 +91,14 @@ def count_targets(batch):
     return int((batch["labels"][:, 1:] != -100).sum())
 
 
-def build(mesh, parallel, folder, config):
+def build(mesh, options, folder, config):
+    parallel, fused_loss = options.parallel, options.fused_loss
     with torch.device("meta"):  # So no rank ever holds the whole model.
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if parallel == "tensor":
-        tshard.shard_module(model, mesh, model.tp_plan)
+        tshard.shard_module(model, mesh, model.tp_plan, fused_loss=fused_loss)
     elif parallel == "fully-sharded":
-        tshard.shard_module(model, mesh, fully_shard=0, local_batch=0)
+        tshard.shard_module(model, mesh, fully_shard=0, local_batch=0, fused_loss=fused_loss)
     torch.manual_seed(0)
     if folder is None:
         tshard.init_parameters(model)
@@ -103,10 +110,18 @@ def build(mesh, parallel, folder, config):
     return model
 
 
+def peak_bytes(mesh):
+    if mesh.device_type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 def fine_tune(mesh, options):
     """Return the loss of each step that this run takes."""
     folder, config, tokenizer = describe(options)
-    model = build(mesh, options.parallel, folder, config)
+    model = build(mesh, options, folder, config)
     part, parts = (0, 1) if options.parallel == "tensor" else (mesh.get_rank(), mesh.size())
     held = sum(p.to_local().numel() for p in model.parameters())
     say(f"{mesh.size()} ranks; the first holds {held:,} of {model.num_parameters():,} parameters")
@@ -117,10 +132,11 @@ def fine_tune(mesh, options):
         start = tshard.load_checkpoint(options.checkpoint, model, optimizer)["step"]
         say(f"Resumed after step {start}")
     for step in range(start, options.steps):
-        batch = batch_at(step, tokenizer, part, parts)
+        batch = batch_at(step, tokenizer, part, parts, options.repeat)
         batch = {name: tensor.to(mesh.device_type) for name, tensor in batch.items()}
         # Gradients are averaged, so this weighs every token alike on any number of ranks.
-        share = count_targets(batch) * parts / count_targets(batch_at(step, tokenizer))
+        whole = batch_at(step, tokenizer, repeat=options.repeat)
+        share = count_targets(batch) * parts / count_targets(whole)
         loss = model(**batch, use_cache=False).loss * share
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -133,6 +149,7 @@ def fine_tune(mesh, options):
             tshard.save_checkpoint(options.checkpoint, model, optimizer, extra={"step": step + 1})
         say(f"Step {step + 1}: loss {losses[-1]:.6f}")
 
+    say(f"The first rank's peak was {peak_bytes(mesh) / 2**20:,.0f} MiB")
     if options.export:
         tshard.save_safetensors(options.export, model)
         if tokenizer is not None and dist.get_rank() == 0:

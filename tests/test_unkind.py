@@ -13,6 +13,7 @@ from tests import models
 from tests.oracle import assert_same, data, place, with_gradients
 from tests.parallel.expert import test_moe
 from tests.parallel.fsdp import own_batches
+from tests.parallel.tensor import test_plain_blocks
 from tests.unkind import MODES, unkind
 from tshard import Partial, Shard, ShardedTensor
 
@@ -41,6 +42,20 @@ def joined_batch(mesh):
 
 def tensor_parallel(mesh):
     models.compare(models.smollm, mesh, ["sp"], config=ONE_LAYER)
+
+
+def products_in_pieces(mesh):
+    """On plain shards with and without sequence parallel, and between the engine's ops."""
+    heads = {"hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 3}
+    for options in ({}, {"sequence_parallel": True}, {"plain_blocks": False}):
+        with test_plain_blocks.link(mesh):
+            sides = test_plain_blocks.twins(
+                mesh,
+                lambda: models.llama(**heads, intermediate_size=12),
+                fused_loss=True,
+                **options,
+            )
+            test_plain_blocks.steps_alike(mesh, *sides, [12], rtol=1e-4, atol=1e-6)
 
 
 def context_parallel(mesh):
@@ -86,7 +101,7 @@ def uneven_reduce_scatter(mesh):
 
 JOBS = [
     *(ddp, fsdp, joined_batch, tensor_parallel, context_parallel, expert_parallel),
-    *(spatial_parallel, source_changed_in_flight, uneven_reduce_scatter),
+    *(spatial_parallel, source_changed_in_flight, uneven_reduce_scatter, products_in_pieces),
 ]
 
 

@@ -236,9 +236,9 @@ PATCHES = (
     ),
     Patch(
         "TRL's `_ChunkedLogProbFunction`",
-        "Its kernel needs the whole head.",
+        "Its kernel needs the whole head, which would have to be gathered.",
         Trigger.PREPARE,
-        "integrations.huggingface.trainer:give_trl_whole_heads",
+        "integrations.huggingface.trl_scores:install",
         _PROTOCOL,
         library="trl.trainer.utils",
     ),

@@ -33,6 +33,7 @@ def run(job, shape, folder, **options):
         ((2, 2), {"lora": "after"}),
         slow((2, 2), {"lora": "before"}),
         slow((2, 2), {"splits": False}),
+        slow((2, 2), {"splits": "by position"}),
         slow((4, 1), {"lora": "after"}),
         slow((1, 2), {"lora": "after"}),
     ],

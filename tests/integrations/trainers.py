@@ -44,6 +44,11 @@ def build():
 def sharded(model, mesh, splits=True):
     if mesh is None:
         return model
+    if splits == "by position":  # The second axis is context parallel's, and the loss is fused.
+        options = {"local_batch": 0, "fully_shard": (0, 1), "fused_loss": True}
+        return tshard.shard_module(
+            model, mesh, outputs={"*.embed_tokens": tshard.Shard(1)}, **options
+        )
     options = {"local_batch": 0, "fully_shard": 0 if splits else None}
     return tshard.shard_module(model, mesh, model.tp_plan, **options)
 

@@ -138,6 +138,7 @@ def test_sequence_parallel_splits_each_all_reduce_in_two(mesh, size):
     traffic = compare(llama, mesh, ["sp"], size=size)
     expected = {"all_gather": 2 * LAYERS + 1, "reduce_scatter": 2 * LAYERS + 1}
     assert kinds(large(traffic["forward"])) == expected
+    expected["all_gather"] += 2 * LAYERS  # Backward has kept only this rank's positions.
     assert kinds(of_activations(traffic["backward"])) == expected
     assert not moves_a_parameter(all_of(traffic))
 

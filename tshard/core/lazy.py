@@ -55,28 +55,28 @@ class LazyTensor(Tensor):
         result, schema = op(*args, **kwargs), schema_of(op)
         return first if is_first and schema.written[:1] == schema.arguments[:1] else result
 
-    def _read(self) -> Any:
+    def read(self) -> Any:
         """An alias of the values, with this tensor's gradient."""
         return self.view(self.shape)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):
-            return getattr(self._read(), name)
+            return getattr(self.read(), name)
         raise AttributeError(name)
 
     # Torch's own versions of these read memory directly.
 
     def data_ptr(self) -> int:
-        return int(self._read().data_ptr())
+        return int(self.read().data_ptr())
 
     def tolist(self) -> Any:
-        return self._read().tolist()
+        return self.read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._read().numpy(force=force)
+        return self.read().numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().detach().__reduce_ex__(protocol)
+        return self.read().detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Any:
         return self.detach().clone()

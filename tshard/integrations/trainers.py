@@ -11,11 +11,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from tshard._torch.subclass import pytree
 from tshard.comm.agreement import gather_objects
 from tshard.comm.mesh import Mesh, mesh_in
+from tshard.core.lazy import LazyTensor
 from tshard.core.tensor import ShardedTensor, spec_of
 from tshard.parallel.fsdp.adopt_params import adopt_plain
 from tshard.parallel.state import schedulers_in
@@ -76,9 +77,15 @@ def may_skip_sums(model: nn.Module) -> bool:
 
 def plain(tree: _T) -> _T:
     """With each sharded tensor made whole. Libraries read results on just one rank."""
-    if not any(isinstance(item, ShardedTensor) for item in pytree.tree_leaves(tree)):
+    kinds = ShardedTensor, LazyTensor
+    if not any(isinstance(item, kinds) for item in pytree.tree_leaves(tree)):
         return tree
-    whole: _T = pytree.tree_map_only(ShardedTensor, lambda tensor: tensor.full_tensor(), tree)
+
+    def made_whole(tensor: Tensor) -> Tensor:
+        tensor = tensor.read() if isinstance(tensor, LazyTensor) else tensor
+        return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+
+    whole: _T = pytree.tree_map_only(kinds, made_whole, tree)
     return whole
 
 

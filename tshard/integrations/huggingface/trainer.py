@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -84,14 +83,6 @@ def _shard_like(twin: nn.Module, model: nn.Module, mesh: Mesh) -> None:
         unit = state.units[state.model]
         options |= {"param_dtype": unit.param_dtype, "offload": unit.offload}
     shard_module(twin, mesh.device_mesh, plan, **options)
-
-
-def give_trl_whole_heads() -> None:
-    """Its fused loss is a Triton kernel over the whole vocabulary."""
-    trl: Any = sys.modules.get("trl.trainer.utils")
-    fused = getattr(trl, "_ChunkedLogProbFunction", None)
-    if fused is not None:
-        trl._ChunkedLogProbFunction = SimpleNamespace(apply=lambda *args: fused.apply(*plain(args)))
 
 
 def gather_trl_by_batches() -> None:
