@@ -73,6 +73,7 @@ nav:
       - guides/tensor-parallel.md
       - guides/context-parallel.md
       - guides/expert-parallel.md
+      - guides/fused-loss.md
       - guides/spatial-parallel.md
       - guides/pipelines.md
       - guides/combining.md

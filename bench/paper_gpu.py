@@ -58,7 +58,7 @@ class Clock(TorchDispatchMode):
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented
         kwargs, flops = kwargs or {}, flops_of(op, args)
-        if flops is None:
+        if flops is None or args[0].is_meta:  # The planner works shapes out on meta tensors.
             return op(*args, **kwargs)
         self.flops += flops
         self.now += LAUNCH + flops / FLOPS

@@ -39,8 +39,8 @@ def _scores(
         checkpoint(_of_piece, rows, weight, bias, own, wanted, use_reentrant=False, **options)
         for rows, own in zip(hidden.split(_ROWS), plain(targets).split(_ROWS), strict=True)
     ]
-    return (*(None if each[0] is None else torch.cat(each) for each in zip(*pieces, strict=True)),)
-    None
+    joined = [None if each[0] is None else torch.cat(each) for each in zip(*pieces, strict=True)]
+    return *joined, None
 
 
 def _of_piece(
