@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
+from tshard._torch import state_dicts
 from tshard.comm.agreement import gather_objects, require_same
 from tshard.comm.meetings import RanksDisagree
 from tshard.comm.mesh import Axes, Mesh, mesh_in
@@ -17,7 +18,6 @@ from tshard.core.interop.quantised import QuantisedTensor
 from tshard.core.layouts import Placements, as_placements, make_spec
 from tshard.core.shard_in_place import take_over
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.fsdp.extensions import is_extended
 from tshard.parallel.huggingface import lora, tp_plan
 from tshard.parallel.wrappers import plain_name
 from tshard.propagation.factors import LayoutError
@@ -76,6 +76,15 @@ def is_quantised(parameter: Tensor) -> bool:
     if isinstance(parameter, ShardedTensor):
         return isinstance(parameter, QuantisedTensor)
     return hasattr(parameter, "__tensor_flatten__")
+
+
+def is_extended(parameter: Tensor) -> bool:
+    """Whether it has FSDP2's all-gather extensions, around one plain tensor like itself."""
+    if not all(hasattr(parameter, f"fsdp_{when}_all_gather") for when in ("pre", "post")):
+        return False
+    inner = [*state_dicts.inner_tensors(parameter).values()]
+    is_plain = len(inner) == 1 and type(inner[0]) in (Tensor, nn.Parameter)
+    return is_plain and (inner[0].shape, inner[0].dtype) == (parameter.shape, parameter.dtype)
 
 
 def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:

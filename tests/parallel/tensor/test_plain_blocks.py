@@ -279,3 +279,16 @@ def test_a_hook_on_one_rank_raises(mesh):
         with pytest.raises(tshard.RanksDisagree, match="plain_blocks=False"):
             model.model.layers[0](data(mesh, 2, 8, 32))
     torch.distributed.barrier()
+
+
+@two
+def test_a_write_before_backward_raises_and_inference_mode_works(mesh):
+    (model, plain), x = own_twins(mesh, plain_blocks=[Block]), data(mesh, 3, 4, 6)
+    loss = model(x).sum()
+    with torch.no_grad():
+        for side in (model, plain):
+            side[1].mlp.down.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+    with torch.inference_mode():
+        assert "plain shards" in ways_in(lambda: assert_same(model(x), plain(x)))

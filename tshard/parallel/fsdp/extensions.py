@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from tshard._torch import objects, state_dicts
+from tshard._torch import objects
 from tshard.comm.mesh import mesh_in
+from tshard.parallel.place_params import is_extended
 from tshard.propagation.spec import Spec
 
 
@@ -69,16 +70,6 @@ def _ranks_that_split(spec: Spec) -> DeviceMesh:
     if mesh.ndim == 1:
         return mesh.device_mesh
     return DeviceMesh.from_group(mesh.group(spec.shard_axes), mesh.device_type)
-
-
-def is_extended(parameter: Tensor) -> bool:
-    inner = [*state_dicts.inner_tensors(parameter).values()] if _has_methods(parameter) else []
-    is_plain = len(inner) == 1 and type(inner[0]) in (Tensor, nn.Parameter)
-    return is_plain and (inner[0].shape, inner[0].dtype) == (parameter.shape, parameter.dtype)
-
-
-def _has_methods(parameter: Tensor) -> bool:
-    return hasattr(parameter, "fsdp_pre_all_gather") and hasattr(parameter, "fsdp_post_all_gather")
 
 
 def unwrap(model: nn.Module) -> dict[Tensor, Extension]:

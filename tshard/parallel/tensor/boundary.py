@@ -62,6 +62,8 @@ class _Shards(Function):
         values = [*map(value_of, tensors)]
         ctx.specs, ctx.are_terms = [value.spec for value in values], are_terms
         ctx.set_materialize_grads(False)
+        for value in values:  # So that autograd sees a write to what the block has saved.
+            (value.root or value).is_borrowed = True
         shards = tuple(value.local.detach() for value in values)
         pairs = zip(shards, tensors, strict=True)
         ctx.mark_non_differentiable(*(shard for shard, tensor in pairs if not tensor.requires_grad))
@@ -71,7 +73,7 @@ class _Shards(Function):
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = []
         for gradient, own, is_term in zip(gradients, ctx.specs, ctx.are_terms, strict=True):
-            spec, is_weight = _gradient_spec(own, is_term), own.ndim < 3
+            spec, is_weight = _gradient_spec(own, is_term), own.is_parameter
             if gradient is None:
                 found.append(None)
             elif gradient.requires_grad or not is_weight:
@@ -86,7 +88,9 @@ class _Whole(Function):
     @staticmethod
     def forward(ctx: Context, shard: Tensor, spec: Spec) -> Tensor:
         ctx.spec = spec
-        return _holding(shard.detach(), spec)
+        whole = _holding(shard.detach(), spec)
+        whole._value.is_borrowed = True
+        return whole
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:

@@ -25,8 +25,8 @@ from tshard.core.redistribution import redistribute
 from tshard.core.tensor import ShardedTensor, value_of
 from tshard.kernels.backend import is_capturing, is_deterministic
 from tshard.parallel.hooks import ModelHooks
-from tshard.parallel.huggingface import checkpointing, dynamic_cache
-from tshard.parallel.tensor import pins, trial
+from tshard.parallel.huggingface import checkpointing
+from tshard.parallel.tensor import dynamic_cache, pins, trial
 from tshard.parallel.tensor.boundary import shards_of, whole_of_shard
 from tshard.parallel.tensor.products import Cut
 from tshard.parallel.tensor.promise import Promise

@@ -21,7 +21,7 @@ from tshard.comm.meetings import meet
 from tshard.comm.mesh import Mesh
 from tshard.core import audit
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.parallel.huggingface import dynamic_cache
+from tshard.parallel.tensor import dynamic_cache
 from tshard.propagation.call import leaves, map_leaves
 
 _FIX = (
