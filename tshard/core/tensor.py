@@ -191,11 +191,8 @@ class ShardedTensor(Tensor):
 
 def users_attributes(tensor: ShardedTensor) -> dict[str, Any]:
     """What the user, or another library, has set on the tensor."""
-    return {
-        name: item
-        for name, item in vars(tensor).items()
-        if name != "_value" and name not in _CLASS_MEMBERS
-    }
+    own = vars(tensor)
+    return {name: own[name] for name in own if name != "_value" and name not in _CLASS_MEMBERS}
 
 
 _CLASS_MEMBERS = vars(ShardedTensor)

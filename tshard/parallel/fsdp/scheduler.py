@@ -123,16 +123,20 @@ class FSDPScheduler:
     def _held_by(self, group: ParamGroup) -> dict[ShardedTensor, list[Slot]]:
         """The group's parameters that its module cannot use as they are."""
         held, options = {}, self.options
-        for slots in () if cpu_offload.is_offloaded_by_library(group.module) else group.slots:
+        for slots in group.slots:
             table, name, module = slots[0]
-            if cpu_offload.is_offloaded_by_library(module):
-                continue  # It is then gathered where it is used.
             parameter = table.get(name)
-            if type(parameter) is ShardedTensor and adopt(parameter, self.mesh):
-                own, gathered = parameter._value.spec, gathered_spec(parameter, options)
-                is_ready = gathered.placements == own.placements and gathered.dtype is own.dtype
-                if options.local_axes or parameter._settings.offload or not is_ready:
-                    held[parameter] = slots
+            if type(parameter) is not ShardedTensor or not adopt(parameter, self.mesh):
+                continue
+            is_away = parameter._value.local.device != self.mesh.device
+            if is_away and any(map(cpu_offload.is_offloaded_by_library, (module, group.module))):
+                continue  # It is then gathered where it is used.
+            if options.local_axes or parameter._settings.offload:
+                held[parameter] = slots
+                continue
+            own, gathered = parameter._value.spec, gathered_spec(parameter, options)
+            if gathered.placements != own.placements or gathered.dtype is not own.dtype:
+                held[parameter] = slots
         return held
 
     def _buckets(self) -> list[Bucket]:

@@ -40,6 +40,9 @@ Forward = Callable[..., Any]
 
 _MOST_KINDS = 256
 _BY_VALUE = {bool, str, type(None), torch.dtype, torch.device}
+# Among the kinds of arguments: one through which split values could enter or leave. The residual
+# stream alone may be such.
+_UNKNOWN = object()
 _SETTINGS = {int, float}  # Such as a length. Their values are no part of a call's kind.
 
 
@@ -156,9 +159,6 @@ class PlainBlock:
             return "its input is empty"
         others = _kinds_of((*args[1:], *kwargs.values()))
         return "an argument could hold or receive split values" if _UNKNOWN in others else None
-
-
-_UNKNOWN = object()
 
 
 def _kinds_of(items: Sequence[Any]) -> list[object]:
@@ -285,11 +285,8 @@ class PlainCall:
                 f"{type(self._block.module).__name__} ran on plain shards, but returned more than "
                 "a tensor like its input. Leave it out of shard_module's `plain_blocks`"
             )
-        spec = (
-            self._spec
-            if stream.dtype is self._spec.dtype
-            else self._spec.replace(dtype=stream.dtype)
-        )
+        spec = self._spec
+        spec = spec if stream.dtype is spec.dtype else spec.replace(dtype=stream.dtype)
         whole = whole_of_shard(stream, spec)
         return (whole, *rest) if type(output) is tuple else whole
 
