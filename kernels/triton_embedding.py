@@ -30,6 +30,7 @@ def lookup(
     row_stride: tl.int64, column_stride: tl.int64,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
+    """Copy each token's row if this rank holds it, and else zeros. The ranks' results add up."""
     block, columns, is_column = _columns(width, COLUMNS, VECTOR)
     token = (block * TOKENS + tl.arange(0, TOKENS))[:, None]
     row, held, valid = to_local(tl.load(indices + token, token < tokens, 0).to(tl.int64), spans)

@@ -34,6 +34,7 @@ def scattered_matmul(
     B_N_VECTOR: tl.constexpr, OUT_VECTOR: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
+    """a @ b + bias, written straight into the send buffer of a reduce-scatter."""
     per_band = BAND * tl.cdiv(n, COLUMNS)
     top = program() // per_band * BAND
     height = tl.minimum(tl.cdiv(m, ROWS) - top, BAND)

@@ -19,6 +19,7 @@ def _part(source, parts, i, mask, VECTOR: tl.constexpr):
 
 @triton.jit
 def _combine(source, parts, mask, p, KIND: tl.constexpr, PARTS: tl.constexpr, VECTOR: tl.constexpr):
+    """Reduce the ranks' parts of these elements, in the ranks' order."""
     total = _part(source, parts, 0, mask, VECTOR)
     if KIND == "norm":
         total = tl.abs(total)
@@ -37,6 +38,7 @@ def _combine(source, parts, mask, p, KIND: tl.constexpr, PARTS: tl.constexpr, VE
     if KIND == "avg":
         total = tl.div_rn(total, tl.full(total.shape, PARTS, tl.float32))
     if KIND == "norm":
+        # `total` is now the largest part. Powers of ratios to it cannot overflow.
         powers = tl.zeros_like(total)
         for i in range(PARTS):
             x = _part(source, parts, i, mask, VECTOR)
@@ -122,6 +124,7 @@ def move(
     TILE: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
+    """Copy or reduce one tile of one box. A single launch serves all of a transfer's boxes."""
     # A row of the table has 7 numbers, then 3 for each dim, then the parts. The first number is the
     # box's first tile, so a binary search finds the box that this program serves.
     WIDTH: tl.constexpr = 7 + 3 * DIMS + PARTS
@@ -135,6 +138,7 @@ def move(
     box = table + low * WIDTH
     start = (program() - tl.load(box)) * TILE
 
+    # The buffers' addresses come as arguments or in a table, or there is just one pair.
     if addresses is not None:
         source_at = _pick(addresses, tl.maximum(tl.load(box + 3), 0))
         target_at = _pick(addresses, sources + tl.load(box + 4))
@@ -161,5 +165,6 @@ def move(
 
 @kernel
 def write_table(table, numbers):
+    """Fill a table from the launch's own arguments, which needs no copy from the host."""
     for i in tl.static_range(len(numbers)):
         tl.store(table + i, reveal(numbers[i]))

@@ -44,6 +44,7 @@ def moments(
 
 @triton.jit
 def _of_ranks(gathered, moment, start, ranks, rows, is_row, shape):
+    """One moment of a few ranks, as [rows, RANKS]: 0 is the count, 1 the mean and 2 the M2."""
     rank = (start + tl.arange(0, RANKS))[None, :]
     return load(plane(gathered, 3 * rank + moment, rows, shape), is_row & (rank < ranks))
 
@@ -72,6 +73,7 @@ def normalize(
     x, out, shape, strides, groups: tl.int64, step: tl.int64,
     gathered, ranks: tl.int64, weight, bias, eps, means, rstds, TILE: tl.constexpr,
 ):  # fmt: skip
+    """After the exchange: merge the ranks' moments, and normalise, scale and shift one tile."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     columns, is_column = columns_of(program() % groups, shape, TILE)
     values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column)
@@ -83,12 +85,14 @@ def normalize(
     if bias is not None:
         values += load(bias + columns, is_column)
     store(out + at(rows, columns, shape, strides[1], TILE), values, is_row & is_column)
+    # Backward needs these. Every tile of a row has the same, so the first stores them.
     store(means + rows, mean, is_row & (program() % groups == 0))
     store(rstds + rows, rstd, is_row & (program() % groups == 0))
 
 
 @triton.jit
 def _standardized(pointers, mask, means, rstd, rows, is_row):
+    """The normalised input, made again from the saved statistics. RMS norm has no `means`."""
     values = load(pointers, mask)
     if means is not None:
         values -= load(means + rows, is_row)
@@ -100,6 +104,7 @@ def backward_stats(
     grad, x, shape, strides, groups: tl.int64, step: tl.int64, sums, means, rstds, weight,
     TILE: tl.constexpr,
 ):  # fmt: skip
+    """Before the exchange: the rows' sums of g and of g * standardized x, for g = grad * weight."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     group = program() % groups
     rstd = load(rstds + rows, is_row)
@@ -140,6 +145,7 @@ def backward(
         unit = _standardized(pointers, mask, means, rstd, rows, is_row)
         for_weight += g * unit
         for_bias += g
+        # The input's gradient, if wanted: g less its parts along x and along the row's mean.
         if sums is not None:
             if weight is not None:
                 g *= load(weight + columns, is_column)
@@ -147,6 +153,7 @@ def backward(
             if means is not None:
                 g -= load(sums + rows, is_row) * scale
             store(grad_x + at(rows, columns, shape, strides[2], TILE), g * rstd, mask)
+    # Each program stores its own partial sums. Atomics would make their order vary.
     places = part * count(shape[1], TILE.column_vector) + columns
     if weight_parts is not None:
         tl.store(weight_parts + places, tl.sum(for_weight, 0, keep_dims=True), is_column)

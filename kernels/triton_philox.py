@@ -19,11 +19,13 @@ from tshard.kernels.triton_common import (
 
 @triton.jit
 def _uniform(word):
+    """32 random bits as a float in (0, 1], as cuRAND makes it."""
     return word.to(tl.float32) * 2.0**-32 + 2.0**-33
 
 
 @triton.jit
 def _words(seed, counter, thread):
+    """The four words that one of torch's CUDA threads gets from one call of Philox."""
     counter, thread = tl.broadcast(counter, thread)
     low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
     return tl.philox(seed, low, high, thread.to(tl.uint32), tl.zeros_like(low))
@@ -76,6 +78,7 @@ def _sine(turns):
 
 @triton.jit
 def _radius(u):
+    """Box-Muller's radius. Times the sine of a uniform angle, it is standard normal."""
     return tl.sqrt_rn(-2 * tl.log(u))
 
 
@@ -90,6 +93,7 @@ def _write(tensor, places, flat, mask, drawn, a, b, span, out, kept, KIND: tl.co
         store(tensor + places, tl.where(drawn < a, 1.0, 0.0), mask)
     else:
         values = drawn * span + a
+        # Rounding can reach the upper bound, which the range excludes. Torch wraps it too.
         if KIND == "uniform":
             values = tl.where(widen(narrow(values, tensor.dtype.element_ty)) == b, a, values)
         store(tensor + places, values, mask)
@@ -106,7 +110,7 @@ def draw(
     """philox._Shard.way explains the three ways, and philox._Bands the tuple `bands`."""
     INDEX: tl.constexpr = tl.int64 if HUGE else tl.int32  # 64-bit division is several times slower.
     seed, counter = seed.to(tl.int64), counter.to(tl.int64)
-    if seed_at is not None:
+    if seed_at is not None:  # In a CUDA graph, the generator's state lies on the device.
         seed = tl.load(seed_at)
         counter += tl.load(offset_at) >> 2
     starts = (tl.arange(0, SIZE // VECTOR) * VECTOR)[:, None]

@@ -11,12 +11,14 @@ RANKS = tl.constexpr(8)  # How many ranks' statistics a program reads at a time.
 
 @triton.jit
 def rows_of(block, shape, TILE: tl.constexpr):
+    """The indices of a block of rows, and which of those exist."""
     rows = (block * TILE.rows + tl.arange(0, TILE.rows))[:, None]
     return rows, rows < count(shape[0], TILE.row_vector)
 
 
 @triton.jit
 def columns_of(tile, shape, TILE: tl.constexpr):
+    """The indices of a tile's columns, and which of those exist."""
     columns = (tile * TILE.columns + tl.arange(0, TILE.columns))[None, :]
     return columns, columns < count(shape[1], TILE.column_vector)
 
@@ -29,6 +31,7 @@ def tiles_of(group, step, shape, TILE: tl.constexpr):
 
 @triton.jit
 def _along(index, sizes, strides, VECTOR: tl.constexpr, ACROSS: tl.constexpr):
+    """Offsets along one side of a tile, in a form that shows Triton which are neighbours."""
     if VECTOR > 0 and len(sizes) == 1:
         return index
     elif VECTOR > 1:

@@ -18,6 +18,7 @@ def absorb(largest, total, values, weights):
 
 @kernel
 def row_stats(x, shape, strides, groups: tl.int64, step: tl.int64, stats, TILE: tl.constexpr):
+    """Before the exchange: each row's maximum and sum of exponentials, by group of tiles."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     group = program() % groups
     largest = tl.full((TILE.rows, 1), -INF, tl.float32)
@@ -37,6 +38,7 @@ def finish(
     x, out, shape, strides, groups: tl.int64, step: tl.int64, gathered, ranks: tl.int64,
     LOG: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """After the exchange: merge the ranks' statistics, and normalise one tile."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     columns, is_column = columns_of(program() % groups, shape, TILE)
     values = load(x + at(rows, columns, shape, strides[0], TILE), is_row & is_column)
@@ -47,6 +49,7 @@ def finish(
         maxima = load(plane(gathered, 2 * rank, rows, shape), is_row & (rank < ranks), -INF)
         sums = load(plane(gathered, 2 * rank + 1, rows, shape), is_row & (rank < ranks))
         largest, total = absorb(largest, total, maxima, sums)
+    # A row with an infinite maximum is NaN, as in torch.
     values -= tl.where(tl.abs(largest) < INF, largest, float("nan"))
     values = values - tl.log(total) if LOG else tl.exp(values) * (1 / total)
     store(out + at(rows, columns, shape, strides[1], TILE), values, is_row & is_column)
@@ -57,6 +60,7 @@ def backward_stats(
     grad, output, shape, strides, groups: tl.int64, step: tl.int64, sums,
     LOG: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """Before the exchange: each row's sum of grad * output, or of grad for log-softmax."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     total = tl.full((TILE.rows, 1), 0.0, tl.float32)
     first, end = tiles_of(program() % groups, step, shape, TILE)
@@ -74,6 +78,7 @@ def backward(
     grad, output, out, shape, strides, groups: tl.int64, step: tl.int64, sums,
     LOG: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """After the exchange: the input's gradient, from the sums over whole rows."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     columns, is_column = columns_of(program() % groups, shape, TILE)
     mask = is_row & is_column
@@ -89,6 +94,7 @@ def cross_entropy_backward(
     log_probs, out, shape, strides, groups: tl.int64, step: tl.int64,
     target, picked_grad, uniform_grad, spans, classes: tl.int64, TILE: tl.constexpr,
 ):  # fmt: skip
+    """The logits' gradient from that of each row's loss, with no one-hot tensor and no exchange."""
     rows, is_row = rows_of(program() // groups, shape, TILE)
     columns, is_column = columns_of(program() % groups, shape, TILE)
     mask = is_row & is_column
@@ -96,7 +102,7 @@ def cross_entropy_backward(
     column, held, valid = to_local(tl.load(target + rows, is_row, 0), spans)
     total = tl.where(valid, load(picked_grad + rows, is_row), 0.0)
     grad = tl.where(held & (columns == column), total, 0.0)
-    if uniform_grad is not None:
+    if uniform_grad is not None:  # Label smoothing gives every class a share.
         uniform = load(uniform_grad + rows, is_row)
         total += uniform * classes
         grad += uniform

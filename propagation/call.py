@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tshard.propagation.elementwise_meta import elementwise_result
 from tshard.propagation.meta import meta_kernel
 from tshard.propagation.rule import Dims, Rule
 from tshard.propagation.schemas import Op, schema_of
@@ -131,6 +132,13 @@ class Call:
     @cached_property
     def result_tree(self) -> Any:
         """What the op returns, with replicated specs as tensors. Raises if the call is invalid."""
+        is_simple = not (self.kwargs or self.schema.written or self.schema.is_view)
+        is_pointwise = self.op.namespace == "aten" and torch.Tag.pointwise in self.op.tags
+        if is_simple and is_pointwise and not any(isinstance(arg, _NESTS) for arg in self.args):
+            return elementwise_result(self.op, self.args, self._meta_specs)
+        return self._meta_specs()
+
+    def _meta_specs(self) -> Any:
         return map_leaves(
             lambda t: Spec(self.mesh, t.shape, None, t.dtype, t.stride()),
             self._on_meta,

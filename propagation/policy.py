@@ -16,13 +16,17 @@ from dataclasses import replace
 from tshard.propagation.choices import combine, count_rows, followed_cuts, partial_choices
 from tshard.propagation.placements import REPLICATE, Partial, Placement, Shard
 from tshard.propagation.rule import Choice, Part, Rule
-from tshard.propagation.spec import Spec
+from tshard.propagation.spec import Spec, shard_on
 from tshard.propagation.strategies import OpStrategy
 from tshard.propagation.transfers import transfer_cost
 
 # Combinations of choices are ranked by a per-axis estimate, and this many are planned in full.
 _SHORTLIST = 4
 _MOST_TRIES = 64  # A bound on the search, since a combination's choices may not go together.
+_MOST_KINDS = 4096
+
+# The choices of calls that need no communication, by `_kind_of`. A new length reuses them.
+_free_choices: dict[object, list[Choice]] = {}
 
 
 def shortlist(
@@ -33,7 +37,12 @@ def shortlist(
     wanted: Spec | None = None,
 ) -> OpStrategy:
     """The few strategies worth running. `wanted` is a layout to follow for the first result."""
-    rule, mesh = part.rule, operands[0].mesh
+    rule, mesh, layouts = part.rule, operands[0].mesh, [[spec] for spec in operands]
+    kind = _kind_of(part, operands, in_place) if wanted is None else None
+    known = _free_choices.get(kind)
+    if known and (reused := combine(part, known, layouts, results)) and reused.cost < math.inf:
+        return OpStrategy([reused])
+
     # Rank the choices along each axis by itself. An axis is contested if none of its choices is
     # free.
     ranked, contested = [], []
@@ -55,8 +64,12 @@ def shortlist(
             estimates = [(_estimate(rule, c, axis, operands, results), c) for c in choices]
             ranked.append(sorted(estimates, key=lambda entry: entry[0]))
 
+    if kind is not None and not contested:
+        if len(_free_choices) >= _MOST_KINDS:
+            _free_choices.clear()
+        _free_choices[kind] = [options[0][1] for options in ranked]
+
     # Price the most promising combinations in full.
-    layouts = [[spec] for spec in operands]
     strategies = []
     for choices in _cheapest_first(ranked):
         strategy = combine(part, choices, layouts, results)
@@ -78,6 +91,21 @@ def shortlist(
             if strategy := combine(part, choices, layouts, results):
                 strategies.append(strategy)
     return OpStrategy(strategies)
+
+
+def _kind_of(part: Part, operands: Sequence[Spec], in_place: bool) -> object:
+    """All that the candidates depend on, which leaves out the sizes of dims that are not cut.
+
+    A reused choice must be the one that a search would find, since ranks' caches may differ. None
+    if a reduction is pending, because whether that passes depends on all sizes.
+    """
+    kind: list[object] = [part.rule.key, part.kept, in_place, operands[0].mesh.shape]
+    for spec in operands:
+        if spec.partial_axes:
+            return None
+        cut_sizes = [spec.shape[shard_on(spec, axis).dim] for axis in spec.shard_axes]
+        kind += spec.placements, spec.ownership, spec.is_parameter, spec.merged_axes, *cut_sizes
+    return tuple(kind)
 
 
 def _candidates(

@@ -175,6 +175,14 @@ class Rule:
         return cls(inputs, outputs, reduction=reduction, linear=together)
 
     @cached_property
+    def key(self) -> object:
+        """A hashable value that is equal for rules with the same choices of shards."""
+        dims = [tuple(map(tuple, dims)) for dims in (*self.inputs, *self.outputs)]
+        tables = tuple(self.sizes.items()), tuple(self.independent.items())
+        roles = tuple(self.addends), tuple(self.unread), self.exchanged, self.reduction
+        return len(self.inputs), *dims, *tables, *roles
+
+    @cached_property
     def places(self) -> list[dict[str, Place]]:
         """For each operand and then each result, where its factors lie."""
         return [self._locate(dims) for dims in (*self.inputs, *self.outputs)]

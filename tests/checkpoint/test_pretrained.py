@@ -148,6 +148,30 @@ def test_a_folder_that_would_load_wrongly_is_refused(mesh, tmp_path, message):
 
 
 @pytest.mark.distributed(2)
+@pytest.mark.parametrize("options", [{}, SPLIT], ids=["tensor", "fully sharded"])
+@pytest.mark.parametrize("whole_modules", [[], ["lm_head"]])
+def test_an_adapter_is_added_to_its_base_model(mesh, tmp_path, options, whole_modules):
+    import peft
+
+    def add_adapter(folder):
+        config = peft.LoraConfig(
+            target_modules=["q_proj", "down_proj"],
+            modules_to_save=whole_modules,
+            init_lora_weights=False,
+        )
+        tuned = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(folder), config)
+        for parameter in filter(lambda each: each.requires_grad, tuned.parameters()):
+            torch.nn.init.normal_(parameter, std=0.1)
+        tuned.save_pretrained(folder / "tuned")
+
+    publish(llama(), tmp_path, add_adapter)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").to(mesh.device_type)
+    ours = tshard.from_pretrained(tmp_path / "tuned", mesh, **options)
+    ids = torch.arange(6, device=mesh.device_type)[None]
+    torch.testing.assert_close(torch.tensor(ours(ids).logits.tolist()), theirs(ids).logits.cpu())
+
+
+@pytest.mark.distributed(2)
 def test_from_the_hub_only_one_set_of_weights_is_fetched(mesh, tmp_path, monkeypatch):
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError

@@ -16,6 +16,7 @@ import tshard
 from tests.models import llama
 from tests.oracle import assert_same, data, place
 from tshard import RanksDisagree, Shard
+from tshard.comm.mesh import mesh_of
 
 pytestmark = pytest.mark.distributed(3)
 
@@ -97,6 +98,34 @@ def test_a_lone_evaluation_of_a_trained_model_raises(mesh):
         with pytest.raises(RanksDisagree, match="needs every rank"):
             evaluate()
     dist.barrier()
+
+
+@pytest.mark.parametrize("lone_step", [1, 5, 7])
+def test_a_lone_evaluation_raises_on_a_path_that_all_took_before(mesh, lone_step):
+    plan = {"0.*": Shard(0), "2.weight": Shard(1)}
+    model, x = tshard.shard_module(mlp(mesh).append(nn.Tanh()), mesh, plan), data(mesh, 5, 4)
+    for step in range(lone_step + 1):
+        model(x).sum().backward()
+        is_alone = step == lone_step
+        if step % 4 == 0 or (is_alone and mesh.get_rank() == 0):
+            with pytest.raises(RanksDisagree) if is_alone else nullcontext():
+                model(x)
+    dist.barrier()
+
+
+def test_steady_nested_loops_meet_nobody(mesh):
+    x, weight = place(data(mesh, 5, 4), mesh, [Shard(1)]), data(mesh, 4, 4)
+    meetings = mesh_of(mesh).world.watchdog.meetings
+    held = []
+    for _step in range(8):
+        for _micro_batch in range(3):
+            for _layer in range(4):
+                (x @ weight).tanh()
+                (x @ weight).relu()
+            (x @ weight).exp()
+        (x @ weight).sin()
+        held.append(meetings.total())
+    assert held[0] < held[3] == held[-1]
 
 
 def test_a_slow_rank_is_waited_for(mesh):

@@ -84,7 +84,7 @@ def test_the_full_doctor_leaves_nothing_out(launch, gpus, ranks, tmp_path):
     assert output.endswith("All checks passed.\n"), output
     assert f"Techniques on {ranks}" in output and "NCCL_LAUNCH_ORDER_IMPLICIT" in output
     assert output.count("equals one device") == len(TECHNIQUES)
-    assert output.count("of a copy's bandwidth") == output.count("equals its twin") == 18
+    assert output.count("of a copy's bandwidth") == output.count("equals its twin") == 19
 
 
 def test_one_gpu_is_not_silently_swapped_for_the_cpu(tmp_path, capfd):

@@ -8,7 +8,7 @@ from tshard.kernels import backend, rows, selfcheck
 def test_every_kernel_equals_its_twin(device):
     state = torch.get_rng_state()
     results = selfcheck.check_all(device)
-    assert len(results) == 18 and [r for r in results if not r.ok] == []
+    assert len(results) == 19 and [r for r in results if not r.ok] == []
     triton = backend.use_triton(torch.zeros(1, device=device))
     assert all(("equals its twin" in result.detail) == triton for result in results)
     assert torch.equal(state, torch.get_rng_state())

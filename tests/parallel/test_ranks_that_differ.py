@@ -33,6 +33,29 @@ def test_inputs(mesh, plan, steady_steps):
         train(model, data(mesh, 3, 4, seed=mesh.get_rank()), same, WITHIN)
 
 
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("differs", ["inputs", "targets"])
+def test_a_compiled_model_is_checked_too(mesh, in_place, differs):
+    model = tshard.shard_module(Layer().to(mesh.device_type, torch.float64), mesh, {"*": Shard(0)})
+    if in_place:
+        model.compile(backend="aot_eager", fullgraph=True)
+    else:
+        model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    same, own = data(mesh, 3, 4), data(mesh, 3, 4, seed=mesh.get_rank())
+    train(model, same, same, 5)
+    with pytest.raises(RanksDisagree, match="local_batch=0"):
+        train(model, *((own, same) if differs == "inputs" else (same, own)), WITHIN)
+
+
 def test_targets_are_named_by_their_line(mesh):
     model, same = mlp(mesh), data(mesh, 3, 4)
     train(model, same, same, 5)
@@ -71,10 +94,10 @@ def test_uneven_shards_need_no_shape(mesh, rows):
     assert_same(ShardedTensor.from_local(own, mesh, [Shard(0)]).mean(0), whole.mean(0))
 
 
-def test_a_trained_subclass_is_refused(mesh):
+def test_a_trained_subclass_that_cannot_be_sharded_is_refused(mesh):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
     model = convert_to_float8_training(nn.Sequential(nn.Linear(16, 16)), config=config)
     with pytest.raises(TypeError, match=r"0\.weight"):
-        tshard.shard_module(model, mesh, local_batch=0, fully_shard=0)
+        tshard.shard_module(model, mesh, {"0.weight": Shard(0)})

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tshard
-from tests.models import VOCAB, mixtral
+from tests.models import VOCAB, llama, mixtral
 from tests.oracle import assert_same, data, place
 from tshard import Replicate, Shard
 
@@ -64,6 +64,21 @@ def test_reduce_dtype_stays(mesh, change):
         model(place(data(mesh, 2, 6, dtype=torch.bfloat16), mesh, [Shard(0)])).sum().backward()
         model.weight.grad.full_tensor()
     assert report.collectives[-1].nbytes == 4 * 6 * torch.float32.itemsize
+
+
+def test_a_copy_of_one_layer_is_no_copy_of_the_model(mesh):
+    plain = llama().to(mesh.device_type)
+    model = tshard.shard_module(copy.deepcopy(plain), mesh, {}, local_batch=0, fully_shard=0)
+    memo = {}
+    head = copy.deepcopy(model.lm_head, memo)
+    assert id(model.model) not in memo
+    hidden = torch.ones(2, plain.config.hidden_size, dtype=plain.dtype, device=mesh.device_type)
+    assert_same(head(hidden), plain.lm_head(hidden))
+
+    model.lm_head, ids = head, torch.arange(6, device=mesh.device_type)[None]
+    for each in (plain, model):
+        each(ids, labels=ids).loss.backward()
+    assert_same(head.weight.grad, plain.lm_head.weight.grad)
 
 
 def test_a_second_call_replaces_the_pins(mesh):

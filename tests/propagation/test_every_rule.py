@@ -20,6 +20,8 @@ FUNCTIONS = {
     for function in [*registry.by_name.values(), *(function for _, function in registry.families)]
 }
 del FUNCTIONS["networks.recurrent_cell"]  # Only CUDA has these ops; tests/gpu checks them.
+# Its op has no CPU kernel either; tests/parallel/context/test_real_data.py lends it one.
+del FUNCTIONS["products.variable_length_attention"]
 GPU_ATTENTION = [f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "efficient", "flash")]
 NO_CPU_KERNEL = {
     *GPU_ATTENTION,

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tshard import events
 from tshard._torch import autograd, c10d, dynamo
-from tshard.comm.meetings import meet_if_line_is_new
+from tshard.comm.meetings import meet_unless_predicted
 from tshard.comm.mesh import Axes, Lane, Mesh
 from tshard.propagation.steps import Step
 
@@ -185,7 +185,7 @@ class Channel(NamedTuple):
             received, sent = received.view(torch.uint8), sent.view(torch.uint8)
         group, overlaps = self.mesh.group(self.axes, self.lane or Lane.ACTIVATIONS), self.overlaps
         if self.meets_first and not (overlaps or self.mesh.is_fake):
-            meet_if_line_is_new(self.mesh, self.axes, group)
+            meet_unless_predicted(self.mesh, self.axes, group)
         self.mesh.world.watchdog.started[group] += 1
         if sent.is_cpu and not self.mesh.is_fake:
             received, sent = received.detach(), sent.detach()

@@ -69,21 +69,20 @@ def meet_at_line(mesh: Mesh, axes: Axes, what: str) -> None:
     meet(mesh, axes, f"{what} at {line}", what)
 
 
-def meet_if_line_is_new(mesh: Mesh, axes: Axes, group: c10d.Group) -> None:
-    """`meet` before the first collective that a line starts on a group, for each way to that line.
+def meet_unless_predicted(mesh: Mesh, axes: Axes, group: c10d.Group) -> None:
+    """`meet` before a collective, unless the group's history predicts it; see history.py.
 
-    Code that only one rank runs is thus caught at once, even if it only calls a model or a helper
-    that all have run. A steady step meets nobody.
+    Code that only one rank runs is thus caught at once, even if all have run it before.
     """
     if autograd.backward_pass_id() >= 0:  # Its lines are those of forward.
         return
     stack = events.user_stack()
     if stack and stack[0][0].startswith("<eval_with_key>"):  # A rank may compile anew by itself.
         return
-    path, known = hash((*stack, group)), mesh.world.watchdog.shared_lines
-    if path not in known:
+    path, history = hash(tuple(stack)), mesh.world.watchdog.histories[group]
+    if not history.predicts(path):
         meet(mesh, axes, "a new line", "a collective")
-        known.add(path)
+    history.add(path)
 
 
 class _Meeting:

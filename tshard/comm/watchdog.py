@@ -13,7 +13,7 @@ import json
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from tshard._torch import c10d
+from tshard.comm.history import CallHistory
 
 _jobs = itertools.count()
 _POLL_SECONDS = 0.5
@@ -58,7 +59,7 @@ class Watchdog:
         self.waiting: Waiting | None = None
         self.meetings: Counter[tuple[int, ...]] = Counter()  # Held so far, by their ranks.
         self.last_keys: dict[tuple[int, ...], str] = {}  # Of the latest of those.
-        self.shared_lines: set[int] = set()  # Hashes of the stacks that a whole group has had.
+        self.histories: defaultdict[c10d.Group, CallHistory] = defaultdict(CallHistory)
         # By a model's name: the forward pass in which this rank sends as predicted, without asking.
         self.following: dict[str, int] = {}
         self._world, self._groups_in_use = world, groups_in_use

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 import zlib
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from tshard import events
-from tshard._torch import autograd, compat, dynamo, pipelining
+from tshard._torch import autograd, compat, dynamo, objects, pipelining
 from tshard.comm import comparisons
 from tshard.comm.agreement import fingerprint, gather_objects, require_same
 from tshard.comm.meetings import RanksDisagree, where
@@ -49,6 +50,14 @@ class InputCheck:
         """Hooks inside a compiled model are only traced. Its wrapper's run at every call."""
         wrapper.register_forward_pre_hook(partial(_before, self), with_kwargs=True)
         wrapper.register_forward_hook(partial(_after, self))
+
+    def check_around_compiled_call(self) -> None:
+        """`model.compile()` makes no wrapper, so the checks go around the call that it stores."""
+        model = self.state.model
+        compiled = vars(model).get(objects.COMPILED_CALL_SLOT)
+        if compiled is not None and getattr(compiled, "func", None) is not _checked_call:
+            checked = partial(_checked_call, self, compiled)
+            self.state.hooks.set(model, objects.COMPILED_CALL_SLOT, checked)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_audit": None, "_generators": None}
@@ -174,13 +183,24 @@ def _after(check: InputCheck, model: nn.Module, args: object, output: object) ->
         check.after_forward()
 
 
+def _checked_call(
+    check: InputCheck, compiled: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    _before(check, check.state.model, args, kwargs)
+    output = compiled(*args, **kwargs)
+    _after(check, check.state.model, args, output)
+    return output
+
+
 @dynamo.run_while_tracing
 def _while_tracing(*tensors: Tensor) -> None:
     """Only the very first call is sure to be traced on every rank."""
     check = compat.traced_local("check")
+    check.check_around_compiled_call()
     if not check.calls:
         check.before_forward(list(tensors), is_traced=True)
 
 
+dynamo.skip_own_frame(_checked_call)
 dynamo.never_compile_alone(_before)
 dynamo.never_compile_alone(_after)

@@ -7,6 +7,7 @@ too. What cannot be pickled, the mesh and the scheduler, is made again when it i
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -112,6 +113,21 @@ class ModelState:
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_mesh": None, "current_scheduler": None, "_is_stale": True}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
+        """A copy of one layer, as peft makes of a head, must not drag the model along.
+
+        Its hooks then point here, and do nothing unless it is put into this model.
+        """
+        copied = (module for module in self._modules if id(module) in memo)
+        if id(self.model) not in memo and not any(map(self._has_groups_inside, copied)):
+            return self
+        state = memo[id(self)] = object.__new__(ModelState)
+        state.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return state
+
+    def _has_groups_inside(self, module: nn.Module) -> bool:
+        return any(inner in self._scheduled for inner in module.modules() if inner is not module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

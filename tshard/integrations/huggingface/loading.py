@@ -9,11 +9,9 @@ import copy
 import importlib
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from difflib import SequenceMatcher
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +19,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tshard.checkpoint import huggingface, job, reading, weight_files
 from tshard.checkpoint.job import CheckpointError
-from tshard.checkpoint.weight_files import CONFIG_FILE, NAMED_WEIGHTS, Stored
+from tshard.checkpoint.weight_files import CONFIG_FILE, Stored
 from tshard.comm.mesh import mesh_of
+from tshard.integrations.huggingface.model_files import GENERATION_FILE, ModelFiles, fetch
 from tshard.model_sharding import shard_module
 from tshard.parallel.place_params import names_by_tensor, replace_tensor
-
-_GENERATION_FILE, _ADAPTER_FILE = "generation_config.json", "adapter_config.json"
-_DOWNLOADS_AT_ONCE = 8
-
-
-class _Files(NamedTuple):
-    folder: Path
-    is_diffusers: bool
-    tensors: dict[str, Stored]
 
 
 def from_pretrained(
@@ -56,7 +46,8 @@ def from_pretrained(
     Weights that the files lack are initialised. The first rank logs those, and the keys left over.
 
     Args:
-        name: A repository on the Hugging Face hub, or a folder.
+        name: A repository on the Hugging Face hub, or a folder. If it holds a peft adapter, that is
+            added to its base model, frozen, as transformers does.
         mesh: The mesh to shard over.
         plan: As for `shard_module`. By default, a mesh axis that is not the data's takes the
             model's own `tp_plan`.
@@ -86,7 +77,7 @@ def from_pretrained(
         ```
     """
     doing = f"load {name}"
-    files = job.on_every_rank(doing, lambda: _fetch(name, revision, subfolder, variant))
+    files = job.on_every_rank(doing, lambda: fetch(name, revision, subfolder, variant))
     build = _build_diffusers if files.is_diffusers else _build_transformers
     model = job.on_every_rank(doing, lambda: build(files, model_class, config, _dtype_of(dtype)))
     for buffer, names in names_by_tensor(model).items():
@@ -102,6 +93,9 @@ def from_pretrained(
     else:
         model.name_or_path = model.config.name_or_path = str(name)
         info = _report_as_transformers(model, str(name), unmatched)
+    if files.adapter is not None:
+        adapter_info = job.on_every_rank(doing, lambda: model.load_adapter(str(files.adapter)))
+        info = dict(adapter_info.to_dict())
     model.eval()
     return (model, info) if output_loading_info else model
 
@@ -127,68 +121,9 @@ def _default_plan(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -
     return plan
 
 
-def _fetch(name: job.StrPath, revision: str | None, subfolder: str, variant: str | None) -> _Files:
-    """Find the config and one set of weights. From the hub, nothing else is downloaded."""
-    get = _getter(name, revision, subfolder)
-    if (config_file := get(CONFIG_FILE)) is None:
-        hint = 'for a part of a pipeline, pass its subfolder, such as subfolder="unet"'
-        raise CheckpointError(f"{Path(subfolder, CONFIG_FILE)} was not found there; {hint}")
-    config = weight_files.read_json(config_file)
-    if not isinstance(config, dict):
-        raise CheckpointError(f"{config_file} must hold a JSON object")
-    configs = [config, *(part for part in config.values() if isinstance(part, dict))]
-    if any(part.get("quantization_config") for part in configs):
-        # Its scales would pass for keys that are left over, and the weights would be wrong.
-        raise CheckpointError(
-            "it is quantised; load it with its own library and pass the model to shard_module"
-        )
-    if get(_ADAPTER_FILE):
-        raise CheckpointError(
-            f"it has an {_ADAPTER_FILE}; load the base model from a folder without one, and add "
-            "the adapter with peft"
-        )
-    is_diffusers = "_class_name" in config and "model_type" not in config
-    stem = weight_files.DIFFUSERS_STEM if is_diffusers else weight_files.TRANSFORMERS_STEM
-    names = weight_files.usual_names(stem, variant)
-    if config.get(NAMED_WEIGHTS):
-        names = [Path(config[NAMED_WEIGHTS]).name]
-    weights = next(filter(None, map(get, names)), None)
-    if weights is None and variant:
-        raise CheckpointError(f"it has none of {job.some(names)}")
-    weights = weights or weight_files.find_in(config_file.parent, stem)
-    parts = [file.relative_to(weights.parent).as_posix() for file in weight_files.files_of(weights)]
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
-        list(threads.map(get, parts))
-    if not is_diffusers:
-        get(_GENERATION_FILE)
-    return _Files(config_file.parent, is_diffusers, weight_files.survey(weights))
-
-
-def _getter(
-    name: job.StrPath, revision: str | None, subfolder: str
-) -> Callable[[str], Path | None]:
-    """A function that gives the local path of one of the model's files, if it has that file."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    local = Path(name).expanduser()
-    if not local.is_dir() and (local.is_absolute() or local.exists()):
-        raise CheckpointError("it is not a folder")
-
-    def get(file: str) -> Path | None:
-        if local.is_dir():
-            return local / subfolder / file if (local / subfolder / file).is_file() else None
-        try:
-            return Path(hf_hub_download(str(name), file, subfolder=subfolder, revision=revision))
-        except EntryNotFoundError as error:
-            if file == CONFIG_FILE and isinstance(error, FileNotFoundError):
-                raise  # The hub cannot be reached, and this error says so.
-            return None
-
-    return get
-
-
-def _build_transformers(files: _Files, kind: Any, config: Any, dtype: torch.dtype | None) -> Any:
+def _build_transformers(
+    files: ModelFiles, kind: Any, config: Any, dtype: torch.dtype | None
+) -> Any:
     import transformers
 
     config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(files.folder)
@@ -198,7 +133,7 @@ def _build_transformers(files: _Files, kind: Any, config: Any, dtype: torch.dtyp
     model = _empty_model(kind, config, dtype)
     _keep_in_float32(model, dtype)
     _untie_what_differs(model, files.tensors)
-    if model.can_generate() and (files.folder / _GENERATION_FILE).exists():
+    if model.can_generate() and (files.folder / GENERATION_FILE).exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(files.folder)
     return model
 
@@ -283,7 +218,7 @@ def _report_as_transformers(
     return dict(info.to_dict())
 
 
-def _build_diffusers(files: _Files, kind: Any, config: Any, dtype: torch.dtype | None) -> Any:
+def _build_diffusers(files: ModelFiles, kind: Any, config: Any, dtype: torch.dtype | None) -> Any:
     diffusers = importlib.import_module("diffusers")
     config = config or weight_files.read_json(files.folder / CONFIG_FILE)
     if kind is None or kind is diffusers.AutoModel:

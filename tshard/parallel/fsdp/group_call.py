@@ -156,7 +156,8 @@ class GroupCall:
     def send_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         gradients, weights = list(gradients), self.swap_out()
         for at, index in enumerate(self._trained if weights else ()):
-            own, found = gradients[at], weights[index].grad  # From a reentrant checkpoint.
+            own, weight = gradients[at], weights[index]
+            found = weight.grad if weight.is_leaf else None  # From a reentrant checkpoint.
             if found is not None:
                 gradients[at] = found if own is None else own + found
         self._become(CallState.REDUCING)

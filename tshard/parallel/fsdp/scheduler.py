@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tshard._torch import autograd
 from tshard._torch.subclass import pytree
-from tshard.comm.meetings import meet_if_line_is_new
+from tshard.comm.meetings import meet_unless_predicted
 from tshard.comm.mesh import Mesh
 from tshard.core.autograd.reducer import GradientReducer
 from tshard.core.tensor import ShardedTensor
@@ -182,7 +182,7 @@ class FSDPScheduler:
             return
         axes, held = self.options.gathered_axes, self._held_by(group)
         if self.all_gathers_params:
-            meet_if_line_is_new(self.mesh, axes, self.mesh.group(axes))
+            meet_unless_predicted(self.mesh, axes, self.mesh.group(axes))
         self._kept.start(group, [*held])
         if waits:
             call = GroupCall(self, group, held, self.device, self._kept.take(group, [*held]))

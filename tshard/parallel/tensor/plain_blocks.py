@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from tshard import events
 from tshard._torch import autograd, dynamo, objects, state_dicts
-from tshard.comm.meetings import meet_if_line_is_new
+from tshard.comm.meetings import meet_unless_predicted
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core import audit
 from tshard.core.redistribution import redistribute
@@ -120,7 +120,7 @@ class PlainBlock:
         if verdict.objection is not None:
             return verdict.objection
         if self._is_first:
-            meet_if_line_is_new(mesh, (0,), mesh.group((0,)))
+            meet_unless_predicted(mesh, (0,), mesh.group((0,)))
         return PlainCall(self, mesh, args, kwargs, weights, verdict.are_terms)
 
     def _judge(

@@ -21,7 +21,7 @@ from torch.nn.functional import linear
 
 from tshard._torch import autograd, dynamo
 from tshard._torch.state_dicts import parameter_table
-from tshard.comm.meetings import meet_if_line_is_new
+from tshard.comm.meetings import meet_unless_predicted
 from tshard.comm.mesh import Mesh, mesh_in
 from tshard.core.redistribution import join, redistribute, to_local
 from tshard.core.tensor import ShardedTensor, spec_of
@@ -218,7 +218,7 @@ def _cut_on_engine(region: Region, source: Any) -> Cut | None:
     weights = [split_of(parameter_table(each).get("weight"), COLUMN) for each in region.columns]
     if not all(weights) or any(map(pins.has_pins, region.module.modules())):
         return None
-    meet_if_line_is_new(group.mesh, (0,), group.mesh.group((0,)))
+    meet_unless_predicted(group.mesh, (0,), group.mesh.group((0,)))
     return Cut(group, pieces, by_position=False)
 
 
