@@ -235,6 +235,14 @@ PATCHES = (
         before_torch="2.13",
     ),
     Patch(
+        "Inductor's `SchedulerNode.recompute_size_and_body`",
+        "On CPUs it can move a kernel that reads a sum ahead of that sum's all-reduce.",
+        Trigger.TRACE,
+        "_torch.compat:keep_reads_after_all_reduces",
+        "torch 2.14",
+        before_torch="2.14",
+    ),
+    Patch(
         "TRL's `_ChunkedLogProbFunction`",
         "Its kernel needs the whole head, which would have to be gathered.",
         Trigger.PREPARE,

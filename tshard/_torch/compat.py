@@ -51,6 +51,22 @@ def allow_as_branch_input(kind: type) -> None:
     patches.wrap(helpers, "_collect_fake_inputs", examples_of)
 
 
+def keep_reads_after_all_reduces() -> None:
+    """Until 2.14, a node whose loops are rearranged forgets that what it reads was overwritten.
+
+    Inductor makes an all-reduce in place, so the node would then read one rank's term.
+    """
+    scheduler = importlib.import_module("torch._inductor.scheduler")
+    is_collective = importlib.import_module("torch._inductor.utils").is_collective
+
+    def recompute(usual: Any, node: Any, *args: object, **kwargs: object) -> None:
+        usual(node, *args, **kwargs)
+        if node.mutation_renames and any(map(is_collective, scheduler.V.graph.operations)):
+            node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    patches.wrap(scheduler.SchedulerNode, "recompute_size_and_body", recompute)
+
+
 def insert_in_own_order(table: dict[int, Any]) -> None:
     """Until 2.13, Dynamo guards an OrderedDict of hooks by insertion order, not by its own."""
     hooks = list(table.items())

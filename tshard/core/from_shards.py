@@ -44,8 +44,7 @@ def from_local(
     here, shape = mesh.coordinate, None if shape is None else tuple(shape)
     stride = None if stride is None else tuple(stride)
     # A rank cannot tell from its own shard that the others' are as large.
-    is_cut = any(p.is_shard() and n > 1 for p, n in zip(placements, mesh.shape, strict=False))
-    must_ask = shape is None and is_cut and not is_capturing(mesh.device)
+    must_ask = shape is None and _is_cut(placements, mesh) and not is_capturing(mesh.device)
     if (run_check or must_ask or CHECKS_EVERY_OP) and here is not None:
         shape = _checked_shape(local, mesh, placements, shape)
     spec, expected = _joined_spec(mesh, local.shape, placements, local.dtype, shape, stride)
@@ -54,6 +53,10 @@ def from_local(
     if run_check and here is not None and local.numel():
         _copy_first_replica(tensor._value, mesh)
     return tensor
+
+
+def _is_cut(placements: Layout, mesh: Mesh) -> bool:
+    return any(p.is_shard() and n > 1 for p, n in zip(placements, mesh.shape, strict=False))
 
 
 def require_shard_shape(spec: Spec, expected: Shape, local: Tensor) -> None:

@@ -194,15 +194,18 @@ def _assign(target: Tensor, source: Tensor) -> None:
 def note_writes(values: Iterable[Value]) -> None:
     """Call on every rank after changing these values' shards in place."""
     followed: dict[Value, list[Value]] = {}
+    borrowed = []
     for value in values:
         root = value.root or value
         root.version += 1
         if root.is_traced:
             root.deferred = None
-        elif root.is_borrowed:  # Ops below dispatch leave the shard's own version alone.
-            subclass.increment_version((root.local,))
+        elif root.is_borrowed:
+            borrowed.append(root.local)
         if root.mirrors is not None or root.terms is not None:
             followed.setdefault(root, []).extend([value] if value.is_mirror else [])
+    if borrowed:  # Ops below dispatch leave a shard's own version alone.
+        subclass.increment_version(borrowed)
     if not followed:
         return
     _forget_dead_mirrors([root for root, written in followed.items() if not written])

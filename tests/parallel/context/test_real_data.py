@@ -69,6 +69,24 @@ def test_a_sequence_that_is_joined_with_a_prompt_stays_split(mesh, parts):
     assert_same(join(*sharded), join(*tensors))
 
 
+@pytest.mark.distributed(3)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_it_stays_split_when_compiled(mesh, backend):
+    """Until torch 2.14, Inductor would also move this product ahead of the sum's all-reduce."""
+
+    def block(prompt, sequence, token):
+        joined = torch.cat([prompt, sequence, token], 1).sin()
+        return joined[:, 2:-1] * joined.sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=False)
+    for length in (20, 31):
+        tensors = [data(mesh, 2, size, 3, seed=size) for size in (2, length, 1)]
+        sharded = [tensors[0], *(place(tensors[i], mesh, [Shard(i)]) for i in (1, 2))]
+        assert compiled(*sharded).placements == (Shard(1),)
+        assert_same(with_gradients(compiled)(*sharded), with_gradients(block)(*tensors))
+
+
 @pytest.mark.distributed(2)
 @pytest.mark.parametrize(("length", "is_masked"), [(256, True), (256, False), (200, True)])
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -16,6 +16,7 @@ from tshard.comm.comparisons import check_generators
 from tshard.comm.mesh import mesh_in
 from tshard.core import mirrors, scalars
 from tshard.core.autograd import leaf_hooks
+from tshard.core.dispatch import shifted_cat
 from tshard.core.dispatch.execution import Args, Kwargs
 from tshard.core.interop.aten_overrides import OVERRIDES
 from tshard.core.redistribution import laid_out_like, moved
@@ -335,55 +336,6 @@ def _embedding_gradient(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
 
 @handles("cat")
 def _cat(run: Run, op: Op, args: Args, kwargs: Kwargs) -> object:
-    """A long sequence that is joined with a few tokens stays split, and shifts to make room.
-
-    Gathering it would send little more, but every rank would then repeat all that follows.
-    """
     tensors, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
-    for index, tensor in enumerate(tensors if len(tensors) < 8 else ()):
-        if type(tensor) is ShardedTensor and _is_long_and_split(tensor, tensors, dim):
-            return _joined_by_shifting(tensors, index, dim % tensor.ndim)
-    return run(op, args, kwargs)
-
-
-def _is_long_and_split(tensor: ShardedTensor, tensors: list[Tensor], dim: int) -> bool:
-    spec = tensor._value.spec
-    if not (spec.shard_axes and -spec.ndim <= dim < spec.ndim and spec.axes_of(dim % spec.ndim)):
-        return False
-    if tensor._value.is_traced or spec.partial_axes or len(spec.factors[dim]) > 1:
-        return False
-    mesh, dim = mesh_in(spec), dim % spec.ndim
-    for other in tensors:
-        is_alike = other.ndim == spec.ndim and other.dtype is spec.dtype
-        if not is_alike or any(
-            other.shape[d] != spec.shape[d] for d in range(spec.ndim) if d != dim
-        ):
-            return False
-        if isinstance(other, ShardedTensor) and other._value.spec.mesh is not mesh:
-            return False
-    total = sum(other.shape[dim] for other in tensors)
-    is_here = mesh.coordinate is not None and not mesh.local_axes
-    return is_here and total / 2 < spec.shape[dim] < total and spec.numel > 0
-
-
-def _joined_by_shifting(tensors: list[Any], long: int, dim: int) -> Tensor:
-    sizes = [tensor.shape[dim] for tensor in tensors]
-    padding = [0, 0] * (tensors[long].ndim - 1 - dim) + [sum(sizes[:long]), sum(sizes[long + 1 :])]
-    result: Any = aten.constant_pad_nd(tensors[long], padding)
-    spec, local = value_of(result).spec, result._value.local
-    mesh = mesh_in(spec)
-    assert mesh.coordinate is not None
-    (_, first, count), *more = spec.spans(dim, mesh.coordinate)
-    assert not more
-    layout = [REPLICATE if own.is_shard(dim) else own for own in spec.placements]
-    for index, tensor in enumerate(tensors):
-        if index != long and sizes[index]:
-            value = value_of(laid_out_like(tensor, spec.replicated()))
-            part = moved(value, value.spec.with_placements(layout)).local
-            offset = sum(sizes[:index])
-            start, end = max(offset, first), min(offset + sizes[index], first + count)
-            if start < end:
-                own = part.narrow(dim, start - offset, end - start)
-                local.narrow(dim, start - first, end - start).copy_(own)
-    joined: Tensor = result
-    return joined
+    long = shifted_cat.find_long(tensors, dim)
+    return run(op, args, kwargs) if long is None else shifted_cat.join(tensors, long, dim)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tshard import events
+from tshard import events, patches
 from tshard._torch import autograd, dynamo, objects, state_dicts
 from tshard.comm.meetings import meet_unless_predicted
 from tshard.comm.mesh import Mesh, mesh_in
@@ -332,7 +332,14 @@ def _forward(block: PlainBlock, /, *args: Any, **kwargs: Any) -> Any:
         is_alone = block.is_compiled_alone or objects.is_compiled_in_place(block.module)
         if not (is_alone and dynamo.may_break_graph()):
             return block.usual(*args, **kwargs)
+        _patch_for_tracing()
     return _outside_graph(block, args, kwargs)
+
+
+@dynamo.run_while_tracing
+def _patch_for_tracing() -> None:
+    """The block's graph has collectives, but no sharded tensor that would ask for this."""
+    patches.apply(patches.Trigger.TRACE)
 
 
 def _outside_graph(block: PlainBlock, args: Any, kwargs: Any) -> Any:
