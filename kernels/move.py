@@ -58,18 +58,15 @@ class _Move:
     def _twin(self, sources: Sequence[Tensor], targets: Sequence[Tensor], scale: float) -> None:
         """The same in torch ops, with a strided view of each box."""
         for shape, read_at, read_strides, write_at, write_strides, s, t, parts in self.boxes:
-            target = targets[t]
-            if write_at or target.shape != shape or target.stride() != write_strides:
-                target = target.as_strided(shape, write_strides, target.storage_offset() + write_at)
+            target = _view(targets[t], shape, write_strides, write_at)
             if s < 0:
                 target.zero_()
                 continue
             source = sources[s]
-            read_at += source.storage_offset()  # type: ignore[assignment]
             if len(parts) == 1:
-                value = source.as_strided(shape, read_strides, read_at + parts[0])
+                value = _view(source, shape, read_strides, read_at + parts[0])
             else:
-                views = [source.as_strided(shape, read_strides, read_at + at) for at in parts]
+                views = [_view(source, shape, read_strides, read_at + at) for at in parts]
                 if self.kind == "sum" and scale == 1 and source.dtype is target.dtype in _WIDE:
                     torch.add(views[0], views[1], out=target)  # With no buffer in between.
                     for view in views[2:]:
@@ -202,6 +199,13 @@ def _is_integral(dtype: torch.dtype) -> bool:
 def _scaled(value: Tensor, scale: float) -> Tensor:
     dtype = torch.float64 if _is_integral(value.dtype) else backend.compute_dtype(value.dtype)
     return value.to(dtype) * scale
+
+
+def _view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], at: int) -> Tensor:
+    """A box that starts `at` elements into the tensor. Often it is all of it."""
+    if not at and tensor.stride() == strides and tensor.shape == shape:
+        return tensor
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + at)
 
 
 def _combine(parts: list[Tensor], kind: str, p: float, target: torch.dtype) -> Tensor:

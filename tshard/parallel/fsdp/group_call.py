@@ -84,6 +84,7 @@ class GroupCall:
         self.previous: GroupCall | None = None  # The one whose backward follows this one's.
         self.needs_backward = False
         self.weights: list[Tensor] = []  # What the slots hold while it is unsharded.
+        self._regathered: list[Tensor] = []  # Their shards, in backward.
         self.before: list[Tensor] | None = None  # Their values at the start, if a write is likely.
         self._displaced: list[Tensor | None] = []  # What the slots held until then.
         self._trained = [i for i, p in enumerate(self.parameters) if p.requires_grad]
@@ -152,6 +153,7 @@ class GroupCall:
             if self._has_changed(index):  # Then autograd raises for a saved weight, as it should.
                 subclass.increment_version([gather.wait()[index]])
         self._swap_in(weights)
+        self._regathered = gather.wait()
 
     def send_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         gradients, weights = list(gradients), self.swap_out()
@@ -183,7 +185,7 @@ class GroupCall:
         if self.state is not CallState.UNSHARDED:
             return []
         self._become(CallState.RESHARDED)
-        weights, self.weights = self.weights, []
+        weights, self.weights, self._regathered = self.weights, [], []
         if self.schedule.casts_operands:
             casting.stop_casting(weights)
         for weight, displaced, slots in zip(weights, self._displaced, self._slots, strict=True):
@@ -221,7 +223,7 @@ class GroupCall:
     def _saved_weight(self, index: int) -> Tensor:
         if self._has_changed(index):
             raise saved_tensors.changed_in_place(f"the parameter {self._slots[index][0].name}")
-        return self.schedule.regather(self).wait()[index]
+        return (self._regathered or self.schedule.regather(self).wait())[index]
 
 
 class _Receive(Function):
