@@ -22,7 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import tshard
 from bench import compile_targets
 from bench.kernel_tools import Report, Stopwatch, in_turn, local_passes
-from tshard.kernels import backend, selfcheck
+from tshard.kernels import backend, loss, selfcheck
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
@@ -80,6 +80,7 @@ NOTES = {
     "P -> R has a floor of 0 only if it may overwrite its source.",
     "Kernel times": f"{TIMED}, in ms, in {DTYPE}. The ceiling is a copy of as many bytes, or for "
     "the matmul torch's GEMM with no pack.",
+    "Loss times": f"{TIMED}, in ms. Liger's time includes its count of the targets.",
     "Move times": f"{TIMED}, in ms: the local passes alone, without dispatch. From P to S1 "
     "tshard's include summing the partials, and DTensor's do not.",
     "Op times": f"{TIMED}, in ms: the kernels beside DTensor's local ops, which for softmax and "
@@ -186,6 +187,20 @@ def test_kernel(measure, report, kernel, contender):
             share_of_ceiling=(times["ceiling"] / times["triton"], least),
             speedup_over_twin=(times["twin"] / times["triton"], 1.0),
         )  # fmt: skip
+
+
+@pytest.mark.skipif(not GPU, reason="Liger's kernels need a GPU")
+def test_loss_beside_liger(report, stopwatch):
+    liger = pytest.importorskip("liger_kernel.transformers")
+    logits, (count, classes) = normal(*SHARDS["loss"]), SHARDS["loss"]
+    targets = torch.randint(classes, (count,), device=DEVICE)
+    weights = torch.full((count,), 1 / count, device=DEVICE)
+    # Both overwrite the logits with their gradient in forward.
+    ours = partial(loss.cross_entropy_, logits, targets, loss.Scoring(), weights)
+    theirs = partial(liger.LigerCrossEntropyLoss(), logits.clone().requires_grad_(), targets)
+    times = {"tshard": stopwatch.median(ours, ROUNDS), "Liger": stopwatch.median(theirs, ROUNDS)}
+    report.add("Loss times", "cross_entropy", **{name: 1000 * t for name, t in times.items()})
+    judge(report, "Loss times", "cross_entropy", speedup=(times["Liger"] / times["tshard"], 1.0))
 
 
 def passes_of_move(mesh, library, name, cast):

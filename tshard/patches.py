@@ -119,7 +119,7 @@ PATCHES = (
     ),
     Patch(
         "`triton.JITFunction.run`",
-        "A kernel that is given a sharded tensor says what to pass instead.",
+        "A kernel gets the total of a pending sum, or for a split tensor says what to pass.",
         Trigger.CUDA_MESH,
         "core.interop.data_ptr:guard_triton",
         "a check that a tensor has memory",

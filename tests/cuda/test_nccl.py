@@ -9,7 +9,7 @@ import triton.language as tl
 
 import tshard
 from tests.cuda.support import BF16, collectives, llama, logged, mlp, put, tokens
-from tshard import Partial, Shard, ShardedTensor
+from tshard import Partial, Replicate, Shard, ShardedTensor
 from tshard.kernels import tuning
 
 
@@ -60,6 +60,14 @@ def test_a_users_kernel_is_refused_a_sharded_tensor(mesh):
         clear[(1,)](x)
     assert x.data_ptr() not in (0, x.to_local().data_ptr())
     assert not hasattr(x, "__cuda_array_interface__")
+
+
+def test_a_users_kernel_gets_the_total_of_a_pending_sum(mesh):
+    terms = put(mesh, (8, 64), 0).sum(0)
+    flat = terms.view(-1)
+    clear[(1,)](flat)
+    assert terms.placements == (Replicate(),)
+    assert flat.data_ptr() == terms.to_local().data_ptr()
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])

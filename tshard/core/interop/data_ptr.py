@@ -21,7 +21,7 @@ from tshard import patches
 from tshard._torch import dynamo
 from tshard.core.mirrors import memory_size
 from tshard.core.tensor import ShardedTensor, spec_of, wrap
-from tshard.core.value import Value
+from tshard.core.value import Value, settled
 
 _ALIGNMENT = 512
 
@@ -97,15 +97,23 @@ def guard_safetensors() -> None:
 
 
 def guard_triton() -> None:
-    """Its launcher refuses the address, but speaks of a CPU tensor."""
+    """Its launcher refuses a made-up address, before anything runs, but speaks of a CPU tensor.
+
+    A pending sum only needs to be carried out. Liger's last norm gets one as its gradient.
+    """
 
     def run(usual: Callable[..., object], *args: object, **kwargs: object) -> object:
         try:
             return usual(*args, **kwargs)
         except ValueError:
-            fix = "pass it to_local() or full_tensor()"
-            _refuse_shards("a Triton kernel", (*args, *kwargs.values()), fix)
-            raise
+            given = [item for item in (*args, *kwargs.values()) if isinstance(item, ShardedTensor)]
+            if not given:
+                raise
+        for tensor in given:
+            if not spec_of(tensor).shard_axes:
+                settled(tensor._value)
+        _refuse_shards("a Triton kernel", given, "pass it to_local() or full_tensor()")
+        return usual(*args, **kwargs)
 
     if importlib.util.find_spec("triton"):
         dynamo.never_compile_alone(run)
