@@ -1,9 +1,11 @@
 """A model's settings belong to the model: they survive new parameters, copies and pickles."""
 
 import copy
+import gc
 import io
 import logging
 import random
+import weakref
 
 import pytest
 import torch
@@ -79,6 +81,25 @@ def test_a_copy_of_one_layer_is_no_copy_of_the_model(mesh):
     for each in (plain, model):
         each(ids, labels=ids).loss.backward()
     assert_same(head.weight.grad, plain.lm_head.weight.grad)
+
+
+@pytest.mark.parametrize("options", [{}, {"fully_shard": 0}], ids=["ddp", "fsdp"])
+def test_a_steps_results_go_without_the_garbage_collector(mesh, options):
+    model = tshard.shard_module(llama().to(mesh.device_type), mesh, {}, local_batch=0, **options)
+    ids = torch.arange(6, device=mesh.device_type)[None]
+    gc.disable()
+    try:
+        output = model(ids, labels=ids, use_cache=True)
+        output.loss.backward()
+        left = [weakref.ref(each) for each in (output.logits, output.past_key_values)]
+        del output
+        assert [reference() for reference in left] == [None, None]
+        # An old graph would hold the weights' old shapes.
+        model.zero_grad()
+        model.resize_token_embeddings(VOCAB - 1)
+        model(ids, labels=ids).loss.backward()
+    finally:
+        gc.enable()
 
 
 def test_a_second_call_replaces_the_pins(mesh):

@@ -16,26 +16,33 @@ _NO_RESULTS = Tensor, nn.Module, type, FunctionType, MethodType, ModuleType
 
 def map_tensors(change: Callable[[Tensor], Tensor], output: object) -> object:
     """The output with `change` applied. Objects that torch's pytree cannot rebuild are changed."""
-    seen: dict[int, object] = {}
+    return _Walk(change).visit(output, _DEPTH)
 
-    def visit(tree: object, depth: int) -> object:
+
+class _Walk:
+    """It makes no reference cycle, which would keep a step's logits until the collector runs."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        self._change = change
+        self._seen: dict[int, object] = {}
+
+    def visit(self, tree: object, depth: int) -> object:
         items, structure = pytree.tree_flatten(tree)
-        new = [change(i) if isinstance(i, Tensor) else visit_object(i, depth) for i in items]
+        new = [self._change(i) if isinstance(i, Tensor) else self._object(i, depth) for i in items]
         is_same = all(one is other for one, other in zip(items, new, strict=True))
+        items.clear()  # Torch's flattening leaves this list in a cycle.
         return tree if is_same else pytree.tree_unflatten(new, structure)
 
-    def visit_object(item: object, depth: int) -> object:
-        if depth and id(item) not in seen and not isinstance(item, _NO_RESULTS):
-            seen[id(item)] = item
+    def _object(self, item: object, depth: int) -> object:
+        if depth and id(item) not in self._seen and not isinstance(item, _NO_RESULTS):
+            self._seen[id(item)] = item
             for name, member in _attributes_of(item).items():
-                if (new := visit(member, depth - 1)) is not member:
+                if (new := self.visit(member, depth - 1)) is not member:
                     object.__setattr__(item, name, new)  # It may be frozen.
             if isinstance(item, (dict, list)):  # A subclass of the user's.
                 for key in [*item] if isinstance(item, dict) else range(len(item)):
-                    item[key] = visit(item[key], depth - 1)
+                    item[key] = self.visit(item[key], depth - 1)
         return item
-
-    return visit(output, _DEPTH)
 
 
 def tensors_in(tree: object) -> list[Tensor]:
