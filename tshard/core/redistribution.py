@@ -271,7 +271,9 @@ def _lend(tensor: ShardedTensor) -> Tensor:
 
 
 def terms_averaged(spec: Spec) -> int:
-    return spec.mesh.count([a for a in spec.partial_axes if spec.placements[a].is_partial("avg")])
+    """The divisor of a term's gradient. Along local axes the mean is taken later, at the leaf."""
+    averaged = [axis for axis in spec.partial_axes if spec.placements[axis].is_partial("avg")]
+    return spec.mesh.count([axis for axis in averaged if axis not in mesh_in(spec).local_axes])
 
 
 def gradient_spec(spec: Spec, placements: Placements) -> Spec:

@@ -113,3 +113,21 @@ def test_all_ranks_get_the_first_ones_buffers(mesh, split):
     plain(data(mesh, 4, 5))
     model(data(mesh, 4, 5, seed=mesh.get_rank())).sum().backward()
     assert_same([*model.buffers()], [*plain.buffers()])
+
+
+@both_ways
+@pytest.mark.parametrize("order", [1, 2])
+def test_functional_call_with_computed_weights(mesh, split, order):
+    """As in meta-learning: a step on one batch, and then the gradient of the loss on another."""
+
+    def adapt_and_test(model, loss_of):
+        names, weights = zip(*model.named_parameters(), strict=True)
+        gradients = torch.autograd.grad(loss_of(model, 0), weights, create_graph=order == 2)
+        adapted = {n: w - 0.1 * g for n, w, g in zip(names, weights, gradients, strict=True)}
+        loss_of(lambda x: torch.func.functional_call(model, adapted, (x,)), 1).backward()
+        return [weight.grad for weight in weights]
+
+    plain, model = twins(mesh, Stack(), split)
+    batches, rank = data(mesh, 2, mesh.size(), 2, 5), mesh.get_rank()
+    expected = adapt_and_test(plain, lambda run, i: run(batches[i]).sin().mean())
+    assert_same(adapt_and_test(model, lambda run, i: run(batches[i, rank]).sin().mean()), expected)

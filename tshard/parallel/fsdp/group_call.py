@@ -106,6 +106,10 @@ class GroupCall:
             self.gather is not None and self.gather.is_of(parameters) and trained == self._trained
         )
 
+    def displaced(self) -> dict[int, Tensor | None]:
+        """While it is unsharded: what its weights stand in for, by the id of their slots."""
+        return dict(zip(map(id, self._slots), self._displaced, strict=False))
+
     def abandon(self) -> AllGather:
         """The caller must wait for the result, whose buffers must outlive its collective."""
         gather, self.gather, self._receipt = self.gather, None, None

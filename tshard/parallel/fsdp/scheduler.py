@@ -120,13 +120,21 @@ class FSDPScheduler:
         self._sparse.reduce()
         self.broadcast_buffers()
 
-    def _held_by(self, group: ParamGroup) -> dict[ShardedTensor, list[Slot]]:
-        """The group's parameters that its module cannot use as they are."""
-        held, options = {}, self.options
+    def _held_by(
+        self, group: ParamGroup, call: GroupCall | None = None
+    ) -> dict[ShardedTensor, list[Slot]]:
+        """The group's parameters that its module cannot use as they are.
+
+        If a `call` has put its weights in their slots, the parameters are those that it displaced.
+        """
+        held, options, displaced = {}, self.options, call.displaced() if call else None
         for slots in group.slots:
             table, name, module = slots[0]
-            parameter = table.get(name)
-            if type(parameter) is not ShardedTensor or not adopt(parameter, self.mesh):
+            parameter = displaced.get(id(slots), table.get(name)) if displaced else table.get(name)
+            # A computed weight, as `functional_call` may be given, is gathered where it is used.
+            if type(parameter) is not ShardedTensor or not parameter.is_leaf:
+                continue
+            if not adopt(parameter, self.mesh):
                 continue
             is_away = parameter._value.local.device != self.mesh.device
             if is_away and any(map(cpu_offload.is_offloaded_by_library, (module, group.module))):
@@ -144,8 +152,7 @@ class FSDPScheduler:
 
         def parameters_of(group: ParamGroup) -> list[ShardedTensor]:
             call = self._backward.unsharded.get(group) if self._backward else None
-            held = call.parameters if call is not None else self._held_by(group)
-            return [parameter for parameter in held if parameter not in self._sparse.terms]
+            return [each for each in self._held_by(group, call) if each not in self._sparse.terms]
 
         roots = [group for group in self.groups.values() if group.is_root_group]
         left_over = dict.fromkeys(p for root in roots for p in parameters_of(root))
