@@ -157,7 +157,8 @@ PATCHES = (
         "A trace would hold one rank's shards as constants, so a sharded model is refused.",
         Trigger.MODEL,
         "core.interop.export:install",
-        "the removal of TorchScript",
+        "torch 2.16, which has no `torch.jit.trace`",
+        before_torch="2.16",
     ),
     Patch(
         "`RNNBase.flatten_parameters`",

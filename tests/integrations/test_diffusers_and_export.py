@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -62,12 +63,11 @@ def test_a_sharded_model_is_offloaded(mesh, layout, how):
 def test_export_and_tracing_are_refused_in_words(mesh, options):
     plain = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)).to(mesh.device_type, torch.float64)
     model, x = tshard.shard_module(copy.deepcopy(plain), mesh, **options), data(mesh, 3, 4)
-    for export in (
-        lambda: torch.export.export(model, (x,)),
-        lambda: torch.export.export(model, (x,), strict=True),
-        lambda: torch.jit.trace(model, x),
-    ):
+    exports = [torch.export.export, partial(torch.export.export, strict=True)]
+    if hasattr(torch.jit, "trace"):  # Until torch 2.16.
+        exports.append(torch.jit.trace)
+    for export in exports:
         with pytest.raises(NotImplementedError, match="full_state_dict"):
-            export()
+            export(model, (x,))
     assert_same(model(x).detach(), plain(x).detach())
     assert_same(torch.export.export(plain, (x,)).module()(x).detach(), plain(x).detach())
