@@ -126,7 +126,7 @@ def is_saved_in_state_dict(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def call_module(module: nn.Module, *args: object, **kwargs: object) -> object:
+def call_module(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Its hooks and its forward, past anything that stands in for them on the instance."""
     return nn.Module._call_impl(module, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import tshard
 from tests.oracle import assert_same, data
 from tests.parallel.fsdp.own_batches import Layer, compare, samples
-from tshard import RanksDisagree, ShardedTensor
+from tshard import RanksDisagree, ShardedTensor, events
 
 pytestmark = pytest.mark.distributed(3)
 both_ways = pytest.mark.parametrize("split", [None, 0], ids=["replicated", "fully-sharded"])
@@ -131,3 +131,22 @@ def test_functional_call_with_computed_weights(mesh, split, order):
     batches, rank = data(mesh, 2, mesh.size(), 2, 5), mesh.get_rank()
     expected = adapt_and_test(plain, lambda run, i: run(batches[i]).sin().mean())
     assert_same(adapt_and_test(model, lambda run, i: run(batches[i, rank]).sin().mean()), expected)
+
+
+@pytest.mark.parametrize("local_batch", [None, 0])
+def test_a_block_that_is_compiled_alone_is_still_gathered_at_once(mesh, local_batch):
+    plain, x = Stack().to(mesh.device_type, torch.float64), data(mesh, 3, 5)
+    model = tshard.shard_module(
+        copy.deepcopy(plain), mesh, {}, local_batch=local_batch, fully_shard=0
+    )
+
+    def gathers():
+        with events.watch() as sent:
+            assert_same(model(x), plain(x))
+        return [each.nbytes for each in sent if each.cause == "gathering a block's parameters"]
+
+    in_eager_mode = gathers()
+    torch.compiler.reset()
+    for layer in model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    assert gathers() == in_eager_mode and len(in_eager_mode) == 4

@@ -33,11 +33,19 @@ def attach(owner: Owner, module: nn.Module, hooks: ModelHooks) -> None:
     hooks.before(module, partial(_before, owner), first=True)
     hooks.after(module, partial(_after, owner))
     # Torch runs no hook after Ctrl-C, so the whole call is guarded.
-    hooks.set(
-        module, objects.CALL_SLOT, partial(_guarded, owner, partial(objects.call_module, module))
-    )
+    hooks.set(module, objects.CALL_SLOT, _GuardedModule(owner, module).call)
     if compiled := vars(module).get(objects.COMPILED_CALL_SLOT):
         hooks.set(module, objects.COMPILED_CALL_SLOT, partial(_guarded, owner, compiled))
+
+
+class _GuardedModule:
+    """`Module.compile` would trace a `partial` whole, hooks and all. Of a method it skips those."""
+
+    def __init__(self, owner: Owner, module: nn.Module) -> None:
+        self._owner, self._module = owner, module
+
+    def call(self, /, *args: object, **kwargs: object) -> object:
+        return _guarded(self._owner, objects.call_module, self._module, *args, **kwargs)
 
 
 def run_as_forward(
@@ -115,6 +123,7 @@ def _exit(owner: Owner, module: nn.Module, output: object) -> object:
 
 
 dynamo.skip_own_frame(_guarded)
+dynamo.skip_own_frame(_GuardedModule.call)
 dynamo.skip_own_frame(objects.call_module)
 dynamo.never_compile_alone(_before)
 dynamo.never_compile_alone(_after)
