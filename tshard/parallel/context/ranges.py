@@ -17,7 +17,7 @@ from tshard.comm.mesh import mesh_in
 from tshard.core.lazy import LazyTensor
 from tshard.core.redistribution import join, on_whole_mesh, redistribute_all, to_local
 from tshard.core.tensor import ShardedTensor, spec_of
-from tshard.propagation.placements import REPLICATE, Shard
+from tshard.propagation.placements import REPLICATE, Layout, Shard
 from tshard.propagation.spec import Spec
 
 _MASKED_ROWS = 512  # Of a piece that needs a mask.
@@ -97,21 +97,18 @@ def attend_in_pieces(
     """For [B, H, S, D], with grouped heads. None if the ranks cannot divide the heads evenly."""
     spec = spec_of(query)
     mesh = mesh_in(spec)
-    layout = [
-        Shard(0) if own.is_shard(0) else Shard(1) if own.is_shard() else REPLICATE
-        for own in spec.placements
-    ]
-    ranks = mesh.count([axis for axis in mesh.axes if layout[axis].is_shard(1)])
+    ranks = mesh.count([axis for axis in spec.shard_axes if axis not in spec.axes_of(0)])
     if query.shape[1] % ranks or mesh.coordinate is None:
         return None
     if key.shape[1] % ranks:  # Ranks then share key heads.
         copies = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-    by_head = Spec(mesh, (*query.shape[:3], value.shape[3]), layout, query.dtype)
+    layouts = [_by_head(spec, tensor.shape[1]) for tensor in (query, key, value)]
+    by_head = Spec(mesh, (*query.shape[:3], value.shape[3]), layouts[0], query.dtype)
     if not by_head.is_even:
         return None
     operands = [on_whole_mesh(tensor, mesh) for tensor in (query, key, value)]
-    shards = [to_local(each) for each in redistribute_all(operands, [tuple(layout)] * 3)]
+    shards = [to_local(each) for each in redistribute_all(operands, layouts)]
     _, first, count = by_head.spans(0, mesh.coordinate)[0]
     by_sample = [shard.split(1) if count > 1 else [shard] for shard in shards]
     samples = zip(mask.pieces[first : first + count], *by_sample, strict=True)
@@ -119,6 +116,16 @@ def attend_in_pieces(
     own = torch.cat(results) if len(results) > 1 else results[0]
     by_head = by_head.replace(dtype=own.dtype)
     return redistribute_all([join(own, by_head)], [spec.without_terms().placements])[0]
+
+
+def _by_head(query: Spec, heads: int) -> Layout:
+    """The other axes divide each tensor parallel rank's heads, so nothing crosses between those."""
+    chunks = query.mesh.count(query.axes_of(1))
+    by_dim = {0: Shard(0), 1: Shard(1, unit=heads // chunks)}
+    return tuple(
+        by_dim.get(own.dim, Shard(1, groups=chunks)) if isinstance(own, Shard) else REPLICATE
+        for own in query.placements
+    )
 
 
 def _attend(pieces: list[Piece], query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
