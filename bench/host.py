@@ -6,6 +6,7 @@ one process plays a rank of 4 with tiny tensors, so what is left is the time tha
 
 import itertools
 import sys
+import warnings
 from pathlib import Path
 
 import llamas
@@ -19,8 +20,13 @@ import tshard
 SIZE = llamas.Size(32, 64, 8, 8, 4, 64, batch=2, length=8)
 
 
-def training(model, forward_backward, foreach=True):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, foreach=foreach)
+def training(model, forward_backward):
+    # A group for each type, since foreach refuses transformers' mix of DTensors and plain tensors.
+    by_type = {}
+    for parameter in model.parameters():
+        by_type.setdefault(type(parameter), []).append(parameter)
+    groups = [{"params": parameters} for parameters in by_type.values()]
+    optimizer = torch.optim.AdamW(groups, lr=0.0, foreach=True)
 
     def step():
         forward_backward(*llamas.batch(SIZE, "cpu"))
@@ -69,8 +75,8 @@ def transformers_own(mesh):
     ours, theirs = (llamas.build(SIZE, "cpu") for _ in range(2))
     plan = {pattern: style for pattern, style in ours.tp_plan.items() if "layers" in pattern}
     tshard.shard_module(ours, mesh, plan, src_data_rank=None)
-    apply_tensor_parallelism(theirs, mesh, plan)
-    return [training(model, backward_of(model), None) for model in (ours, theirs)]
+    apply_tensor_parallelism(theirs, mesh, theirs._expand_parallel_plan(plan))
+    return [training(model, backward_of(model)) for model in (ours, theirs)]
 
 
 def backward_of(model):
@@ -97,6 +103,7 @@ CASES = {
 
 
 def main():
+    warnings.filterwarnings("ignore", "`past_key_values`")  # Its new name is not in all 5.x.
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # The fake group leaves junk in its buffers.
     lines = ["| Step | Peer | tshard, ms | Peer, ms | Ratio | Target |", "|---" * 6 + "|"]
