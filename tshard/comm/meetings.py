@@ -15,7 +15,6 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -27,8 +26,7 @@ from tshard.comm.watchdog import Status, Waiting, Watchdog
 
 logger = logging.getLogger("tshard")
 
-_SPINS = 20  # Looks at the store before a blocking wait, which a file store ends only every 10 ms.
-_PATIENCE = timedelta(seconds=1)  # Before the first question.
+_PATIENCE_SECONDS = 1.0  # Before the first question.
 _ANSWER_SECONDS = 10.0  # A watchdog answers within a second, unless its process hogs the GIL.
 _LONGEST_PAUSE = 16.0  # Between questions.
 _SLOW_SECONDS = 10.0  # After this, the wait is logged.
@@ -128,14 +126,14 @@ class _Meeting:
         watchdog.last_keys[self._ranks] = self._key
 
     def _come_soon(self) -> bool:
-        for _ in range(_SPINS):
-            if self._store.check(self._awaited):
-                return True
-            time.sleep(1e-4)
-        try:
-            self._store.wait(self._awaited, _PATIENCE)
-        except RuntimeError:
-            return False
+        """Poll, since a TCP store prints warnings whenever its own `wait` times out."""
+        start = time.monotonic()
+        while not self._store.check(self._awaited):
+            waited = time.monotonic() - start
+            if waited > _PATIENCE_SECONDS:
+                return False
+            # Pauses grow with the wait, which spares the store and lengthens a wait by 5% at most.
+            time.sleep(max(1e-4, waited / 20))
         return True
 
     def _is_over(self) -> bool:
