@@ -144,6 +144,11 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
+def innermost_store(store: Any) -> Any:
+    """The store that holds the keys, below any `PrefixStore`s."""
+    return getattr(store, "_underlying_non_prefix_store", store)
+
+
 def device_in_use(group: Group, device_type: str) -> torch.device:
     """The device that the process works on, for a thread that has chosen none."""
     if group.bound_device_id is not None:

@@ -15,6 +15,7 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -30,6 +31,8 @@ _PATIENCE_SECONDS = 1.0  # Before the first question.
 _ANSWER_SECONDS = 10.0  # A watchdog answers within a second, unless its process hogs the GIL.
 _LONGEST_PAUSE = 16.0  # Between questions.
 _SLOW_SECONDS = 10.0  # After this, the wait is logged.
+# A TCP store's own `wait` prints warnings when it times out, and a file store's wakes every 10 ms.
+_POLLED_STORES = (dist.TCPStore, dist.FileStore)  # type: ignore[attr-defined]
 EVERY_RANK = "run this line on every rank, and use its result on the one that needs it"
 
 
@@ -126,7 +129,15 @@ class _Meeting:
         watchdog.last_keys[self._ranks] = self._key
 
     def _come_soon(self) -> bool:
-        """Poll, since a TCP store prints warnings whenever its own `wait` times out."""
+        if isinstance(c10d.innermost_store(self._store), _POLLED_STORES):
+            return self._poll()
+        try:
+            self._store.wait(self._awaited, timedelta(seconds=_PATIENCE_SECONDS))
+        except RuntimeError:
+            return False
+        return True
+
+    def _poll(self) -> bool:
         start = time.monotonic()
         while not self._store.check(self._awaited):
             waited = time.monotonic() - start
