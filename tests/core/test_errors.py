@@ -225,6 +225,10 @@ def test_changing_shapes_and_scalars_hold_memory_flat(mesh, monkeypatch):
 
     monkeypatch.setattr("tshard.core.dispatch.eager.MOST_PLANS", 64)
     monkeypatch.setattr("tshard.core.dispatch.eager.plans", {})
+    monkeypatch.setattr("tshard.propagation.policy._MOST_KINDS", 16)
+    monkeypatch.setattr("tshard.propagation.policy._free_choices", {})
+    monkeypatch.setattr("tshard.propagation.elementwise_meta._MOST_KINDS", 16)
+    monkeypatch.setattr("tshard.propagation.elementwise_meta._known", {})
     for i in range(10, 1400):  # Fills every cache.
         step(i)
     before = live_objects()

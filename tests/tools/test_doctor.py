@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tshard.comm.collectives import Channel
+from tshard.kernels.selfcheck import check_all
 from tshard.tools import bandwidth, doctor, doctor_ranks, techniques
 from tshard.tools.cli import main
 
@@ -157,7 +158,7 @@ def test_kernels_in_the_interpreter_are_labelled():
     interpreter = {"TRITON_INTERPRET": "1", "TSHARD_KERNELS": "triton"}
     done = torchrun("-m", "tshard", "doctor", "--device", "cpu", ranks=1, **interpreter)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("equals its twin, in the interpreter") == 18
+    assert done.stdout.count("equals its twin, in the interpreter") == len(check_all("cpu"))
 
 
 # Only rank 1 gathers wrong weights. The script exits with 0, or torchrun would stop the other rank.
@@ -168,8 +169,14 @@ from tshard.tools import cli, doctor
 
 doctor.TECHNIQUES = doctor.TECHNIQUES[1:2]
 rank, gather = os.environ["RANK"], tshard.ShardedTensor.full_tensor
-if rank == "1":
-    tshard.ShardedTensor.full_tensor = lambda x: gather(x).flip(0) if x.ndim == 1 else gather(x)
+
+
+def faulty_gather(x):
+    whole = gather(x)
+    return whole.flip(0) if rank == "1" and x.ndim == 1 else whole
+
+
+tshard.ShardedTensor.full_tensor = faulty_gather
 status = cli.main(sys.argv[1:])
 os.write(1, f"rank {rank} returns {status}\\n".encode())
 """
