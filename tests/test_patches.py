@@ -45,6 +45,42 @@ def test_the_pytest_plugin_imports_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+FIRST_USE = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from tshard import Shard, ShardedTensor
+from tshard.patches import PATCHES
+
+store, rank = sys.argv[1], int(sys.argv[2])
+dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+mesh = init_device_mesh("cpu", (2,))
+assert not any(patch.is_applied for patch in PATCHES)
+
+def half_of_product(x, weight):
+    return torch.nn.functional.linear(x, weight).tensor_split(2, 1)[0]
+
+@torch.compile(backend="aot_eager", fullgraph=True)
+def from_rows(rows, weight):
+    x = ShardedTensor.from_local(rows, mesh, [Shard(0)], shape=(5, 3), stride=(3, 1))
+    return half_of_product(x, weight).full_tensor()
+
+torch.manual_seed(0)
+whole, weight = torch.randn(5, 3, requires_grad=True), torch.randn(4, 3)
+rows = whole.detach().chunk(2)[rank].requires_grad_()
+actual, expected = from_rows(rows, weight), half_of_product(whole, weight)
+(actual.square().sum() + expected.square().sum()).backward()
+torch.testing.assert_close((actual, rows.grad), (expected, whole.grad.chunk(2)[rank]))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_the_first_use_may_be_inside_a_compiled_function(tmp_path):
+    command = [sys.executable, "-c", FIRST_USE, (tmp_path / "store").as_uri()]
+    ranks = [subprocess.Popen([*command, rank]) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+
+
 def test_each_row_has_an_installer():
     installers = [pkgutil.resolve_name(f"tshard.{patch.installer}") for patch in patches.PATCHES]
     assert len(set(installers)) == len(installers)

@@ -1,5 +1,8 @@
 """What a CUDA graph holds, and what is left to the host. tests/gpu checks the values."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,6 +31,30 @@ def test_each_replays_sum_is_reduced_once(mesh):
     for _ in range(3):
         graph.replay()
         assert [len(collectives(y.relu)) for _ in range(2)] == [1, 0]
+
+
+FIRST_USE = """
+import torch, torch.distributed as dist
+from tests.cuda.support import LoneStore, collectives
+from torch.distributed.device_mesh import init_device_mesh
+from tshard import Partial, ShardedTensor
+from tshard.patches import PATCHES
+
+store = LoneStore()
+dist.init_process_group("nccl", store=store, rank=0, world_size=2)
+mesh = init_device_mesh("cuda", (2,))
+term, graph = torch.ones(8, 64, device="cuda"), torch.cuda.CUDAGraph()
+assert not any(patch.is_applied for patch in PATCHES)
+with torch.cuda.graph(graph):
+    y = ShardedTensor.from_local(2 * term, mesh, [Partial()], shape=(8, 64), stride=(64, 1))
+for _ in range(3):
+    graph.replay()
+    assert [len(collectives(y.relu)) for _ in range(2)] == [1, 0]
+"""
+
+
+def test_the_first_use_may_be_inside_a_capture():
+    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)
 
 
 def test_no_graph_relies_on_anothers_upload(mesh):
