@@ -92,15 +92,19 @@ def test_embedding_on_a_row_sharded_table(mesh):
 
 
 @pytest.mark.parametrize("result", [Shard(0), Shard(1), Shard(2), Replicate()])
-def test_matmul(mesh, result):
-    a, b, bias = (data(mesh, *s, dtype=torch.float32) for s in [(2, 5, 33), (33, 20), (20,)])
+@pytest.mark.parametrize("length", [5, 6])
+def test_matmul(mesh, length, result):
+    a, b, bias = (data(mesh, *s, dtype=torch.float32) for s in [(2, length, 33), (33, 20), (20,)])
     operands = place(a, mesh, [Shard(2)]), place(b, mesh, [Shard(0)]), bias
 
     def product(a, b, bias):
         with events.watch() as seen, backend.record() as launches:
             y = tshard.matmul(a, b, placements=[result], bias=bias)
         assert (y.placements, len(seen)) == ((result,), 1)
-        if may_fuse(bias.dtype, bias.device) and result in (Shard(1), Shard(2)):
+        packs = result in (Shard(1), Shard(2))
+        # NCCL takes uneven pieces only with padding, which the kernel does not write.
+        may_be_padded = packs and mesh.device_type == "cuda" and y.size(result.dim) % mesh.size()
+        if packs and not may_be_padded and may_fuse(bias.dtype, bias.device):
             # The ranks' terms are summed by NCCL, or else by one more launch.
             assert [n.name for n in launches if n.name != "reduce"] == ["matmul.scattered_matmul"]
         return y
