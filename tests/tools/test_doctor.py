@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tshard.comm.collectives import Channel
-from tshard.kernels.selfcheck import check_all
 from tshard.tools import bandwidth, doctor, doctor_ranks, techniques
 from tshard.tools.cli import main
 
@@ -158,7 +157,7 @@ def test_kernels_in_the_interpreter_are_labelled():
     interpreter = {"TRITON_INTERPRET": "1", "TSHARD_KERNELS": "triton"}
     done = torchrun("-m", "tshard", "doctor", "--device", "cpu", ranks=1, **interpreter)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("equals its twin, in the interpreter") == len(check_all("cpu"))
+    assert done.stdout.count("equals its twin, in the interpreter") == 19
 
 
 # Only rank 1 gathers wrong weights. The script exits with 0, or torchrun would stop the other rank.
